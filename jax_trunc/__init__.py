@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from . import lowering as lowering
     from . import testing as testing
     from ._block_scaling import *
+    from ._optimizer import *
     from ._primitives.rounding import trunc_p as trunc_p
     from ._quantization import *
     from ._quantized_array import *
@@ -23,6 +24,7 @@ else:
         name: module
         for module, names in {
             "._block_scaling": "dequantize_blocks fake_quantize_blocks quantize_blocks",
+            "._optimizer": "wrap_optimizer",
             "._primitives.rounding": "trunc_p",
             "._quantization": "cast dequantize fake_cast fake_quantize quantize",
             "._quantized_array": "QuantizedArray",

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jax_trunc
@@ -85,4 +86,5 @@ def test_docstring_has_every_section_and_its_example_runs(name, on_cpu):
     docstring = inspect.getdoc(public[name])
     sections = ["Args", "See also", "Examples"] + ["Returns"] * inspect.isfunction(public[name])
     assert [section for section in sections if f"\n{section}:\n" not in docstring] == []
-    run_doctest(docstring, {"jax": jax, "jnp": jnp, **public}, name)
+    with jax.numpy_dtype_promotion("standard"):
+        run_doctest(docstring, {"jax": jax, "jnp": jnp, "optax": optax, **public}, name)

@@ -74,7 +74,7 @@ def test_each_function_has_a_pallas_version():
 
 def test_dir_lists_what_is_public_and_no_more():
     functions = [*OPS, "cast", "dequantize", "fake_quantize", "quantize", "QuantizedArray"]
-    functions += ["FloatFormat", "apply_updates", "cast_tree", "fake_cast"]
+    functions += ["FloatFormat", "apply_updates", "cast_tree", "fake_cast", "wrap_optimizer"]
     functions += ["dequantize_blocks", "fake_quantize_blocks", "quantize_blocks"]
     assert set(dir(jt)) == {*functions, "trunc_p", "lowering", "testing", "tiling", "__version__"}
 

@@ -78,33 +78,3 @@ def test_leaves_keep_their_sharding(mesh):
         assert all(
             a.sharding.is_equivalent_to(b.sharding, 2) for a, b in zip(results, params, strict=True)
         )
-
-
-def test_adamw_in_bfloat16_reaches_the_loss_of_float32():
-    inputs, weights = make_random_array((512, 64)) / 3, 1 + make_random_array(64, seed=1) / 12
-    targets = inputs @ weights + make_random_array(512, seed=2) / 8
-    optimizer = optax.adamw(1e-3)
-
-    def compute_loss(params):
-        return jnp.mean((inputs @ params.astype("float32") - targets) ** 2)
-
-    def train(dtype, apply_updates):
-        def step(carry, key):
-            params, state = carry
-            updates, state = optimizer.update(jax.grad(compute_loss)(params), state, params)
-            return (apply_updates(params, updates, key=key), state), None
-
-        params = jnp.ones(64, dtype)
-        with jax.numpy_dtype_promotion("standard"):
-            (params, state), _ = jax.lax.scan(
-                step, (params, optimizer.init(params)), jax.random.split(KEY, 3000)
-            )
-        assert state[0].nu.dtype == dtype
-        return float(compute_loss(params))
-
-    def apply_to_nearest(params, updates, key):
-        return optax.apply_updates(params, updates)
-
-    baseline = train("float32", apply_to_nearest)
-    assert train("bfloat16", jt.apply_updates) < 1.05 * baseline
-    assert train("bfloat16", apply_to_nearest) > 5 * baseline

@@ -106,6 +106,11 @@ def get_key_data(rounding: RoundingMode, key: object) -> Array | None:
         return None
     if key is None:
         raise ValueError("rounding='stochastic' needs a key, such as key=jax.random.key(0)")
+    return canonicalize_key(key)
+
+
+def canonicalize_key(key: object) -> Array:
+    """Returns the uint32 words of one PRNG key."""
     if isinstance(key, Array) and key.dtype == np.uint32 and key.shape == (2,):
         return key  # Mosaic GPU cannot lower the wrapping that key_data would add
     try:
