@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 import jax_trunc
@@ -18,6 +19,7 @@ from jax_trunc.selfcheck.differential import BASELINE_FUNCTIONS, LIBRARY_FUNCTIO
 
 from . import baselines, block_baselines
 from .harness import Function
+from .optimizer import make_step
 
 # Far larger than a GPU's cache, even at 4 bits.
 SHAPE = (16384, 16384)
@@ -125,6 +127,8 @@ def list_cast_cases() -> Iterator[Case]:
         {},
         [x, x, KEY],
     )
+    optimizer = jax_trunc.wrap_optimizer(optax.adamw(1e-3), key=jax.random.key(0))
+    yield Case("AdamW step", make_step(optimizer), {}, [(x, jax.eval_shape(optimizer.init, x)), x])
 
 
 def list_quantize_cases() -> Iterator[Case]:
