@@ -56,11 +56,28 @@ def test_examples_print_the_documented_output(page, cli, on_cpu):
     if page.name == "block-formats.md":
         check_block_recipes(names["multiply"], names["compute_loss"])
     if page.name == "quantize.md":
+        check_training_recipes(**names)
         x = np.float32([0, -3, 1e-40, np.inf, np.nan])
         values, vjp = jax.vjp(jax.jit(names["simulate_float8"]), x)
         np.testing.assert_array_equal(
             [values, *vjp(x)], [[0, -3, 0, 448, np.nan], [0, -3, 0, *x[3:]]]
         )
+
+
+@jax.numpy_dtype_promotion("standard")
+def check_training_recipes(train, adamw, wrapped, update_average, **_):
+    values = np.float32([0, -3, 1e-10, 1e-40, np.inf, np.nan])
+    magnitudes = np.repeat(values[:, None], 200, 1)
+    run = jax.jit(jax.vmap(train, (None, None, 0)), static_argnums=(0, 1))
+    expected = run(adamw, "float32", magnitudes)
+    np.testing.assert_allclose(run(wrapped, "bfloat16", magnitudes), expected, 0.02, 3e-4)
+
+    def update(weights):
+        return update_average(jnp.zeros(6, "bfloat16"), weights, jax.random.key(0))
+
+    average, tangent = jax.jit(lambda x: jax.jvp(update, [x], [np.ones(6, "float32")]))(values)
+    np.testing.assert_allclose(np.float32(average), values / 1000, 2**-7, 1e-38)
+    np.testing.assert_allclose(np.float32(tangent), 0.001, 2**-8)
 
 
 def check_block_recipes(multiply, compute_loss):
