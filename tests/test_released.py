@@ -1,10 +1,12 @@
 """What released versions wrote still opens, and their JSON keys keep their meaning."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import jax
+import orbax.checkpoint
 import pytest
 from safetensors.numpy import load_file
 from support import assert_same_bits
@@ -38,3 +40,27 @@ def test_released_block_bytes_keep_their_values(format):
     expected = reference_blocks(x, format, (16,))  # other tests tie quantize_blocks to the oracle
     for pair in zip(jax.tree.leaves(loaded), jax.tree.leaves(expected[:4]), strict=True):
         assert_same_bits(*pair)
+
+
+def load_pickle(template):
+    return pickle.loads((RELEASED / "quantized.pickle").read_bytes())
+
+
+def load_orbax_checkpoint(template):
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(RELEASED / "orbax", template)
+
+
+@pytest.mark.parametrize("load", [load_pickle, load_orbax_checkpoint])
+def test_released_quantized_arrays_load_and_exported_program_accepts_them(load, on_cpu):
+    tensors = load_file(RELEASED / "blocks.safetensors")
+    current = {f: jt.quantize_blocks(tensors["x"], f, block_shape=16) for f in ("nvfp4", "uint4")}
+    loaded = load(jax.tree.map(jax.numpy.zeros_like, current))
+    jax.tree.map(assert_same_bits, loaded, current)
+    program = jax.export.deserialize(bytearray((RELEASED / "dequantize.exported").read_bytes()))
+    for tree in (loaded, current):
+        returned, values = program.call(tree)
+        for format, quantized in tree.items():
+            dequantized = map(jt.dequantize_blocks, (quantized, returned[format]))
+            for actual in (values[format], *dequantized):
+                assert_same_bits(actual, tensors[f"{format}.values"])
