@@ -17,9 +17,6 @@ from .lowering.quantization.operands import Operands
 from .lowering.rounding.stochastic import hash_indices, mix_key
 from .lowering.specs import QuantizationSpec
 
-# A mixed key, which all leaves share, and a constant that is combined with it for one leaf.
-LeafKey = tuple[Array, np.ndarray] | None
-
 
 def is_float(leaf: object) -> bool:
     dtype = getattr(leaf, "dtype", None)
@@ -32,15 +29,12 @@ def is_narrow_float(leaf: object) -> bool:
     return is_float(leaf) and get_bit_width(jnp.result_type(leaf)) < 32
 
 
-def generate_leaf_keys(key_data: Array | None) -> Iterator[LeafKey]:
-    """Splitting the key would make every leaf's kernel distinct, so XLA would compile each.
-
-    A constant array is an operand instead, and leaves of one shape share a kernel.
-    """
+def generate_leaf_keys(key_data: Array | None, tree: object) -> Iterator[Array | None]:
+    """Yields two words for each leaf of `tree`."""
     if key_data is None:
         return itertools.repeat(None)
-    mixed_key = advance_key(key_data)
-    return ((mixed_key, _make_leaf_constant(index)) for index in itertools.count())
+    leaf_keys: list[Array] = _split_key(key_data, len(jax.tree.leaves(tree)))
+    return iter(leaf_keys)
 
 
 @jax.jit
@@ -50,11 +44,17 @@ def advance_key(key_data: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def cast_leaf(spec: QuantizationSpec, x: Array, leaf_key: LeafKey) -> Array:
-    random_bits = None if leaf_key is None else hash_indices(x, *(leaf_key[0] ^ leaf_key[1]))
+def cast_leaf(spec: QuantizationSpec, x: Array, leaf_key: Array | None) -> Array:
+    random_bits = None if leaf_key is None else hash_indices(x, *leaf_key)
     return bind_operands(cast_p, Operands(x, random_bits=random_bits), spec=spec)
 
 
-@functools.cache
-def _make_leaf_constant(index: int) -> np.ndarray:
-    return np.frombuffer(hashlib.blake2s(str(index).encode(), digest_size=8).digest(), "<u4")
+@functools.partial(jax.jit, static_argnums=1)
+def _split_key(key_data: Array, count: int) -> list[Array]:
+    """`jax.random.split` would make every leaf's kernel distinct, so XLA would compile each.
+
+    A constant array is an operand instead, and leaves of one shape share a kernel.
+    """
+    digests = (hashlib.blake2s(str(i).encode(), digest_size=8).digest() for i in range(count))
+    mixed_key = advance_key(key_data)
+    return [mixed_key ^ np.frombuffer(digest, "<u4") for digest in digests]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from ._leaves import LeafKey, advance_key, cast_leaf, generate_leaf_keys, is_float, is_narrow_float
+from ._leaves import advance_key, cast_leaf, generate_leaf_keys, is_float, is_narrow_float
 from ._quantization import cast
 from .lowering.formats.dtypes import BFLOAT16, FLOAT32
 from .lowering.quantization.operands import canonicalize_key
@@ -83,7 +83,7 @@ def wrap_optimizer(
 
     @jax.jit  # so that the float32 arrays are never stored
     def create_state(params: object, templates: object, key_data: Array) -> WrappedState:
-        store = functools.partial(_store_state, generate_leaf_keys(key_data))
+        store = functools.partial(_store_state, generate_leaf_keys(key_data, templates))
         inner_state = jax.tree.map(store, init_in_float32(params), templates)
         inner_state = jax.tree.map(_copy_sharding, inner_state, templates)
         return WrappedState(advance_key(key_data), inner_state)
@@ -110,7 +110,7 @@ def wrap_optimizer(
             jax.tree.map(_upcast, params),
             **extra_args,
         )
-        leaf_keys = generate_leaf_keys(state.key_data)
+        leaf_keys = generate_leaf_keys(state.key_data, (updates, inner_state))
         round_update = functools.partial(_round_update, leaf_keys)
         updates = jax.tree.map(round_update, updates, params, is_leaf=lambda leaf: leaf is None)
         store = functools.partial(_store_state, leaf_keys)
@@ -148,7 +148,7 @@ def _load_state(stored: Array, expected: jax.ShapeDtypeStruct) -> Array:
     return _convert_float(stored, expected.dtype)
 
 
-def _store_state(leaf_keys: Iterator[LeafKey], leaf: Array, template: Array) -> Array:
+def _store_state(leaf_keys: Iterator[Array | None], leaf: Array, template: Array) -> Array:
     """`template` is the leaf as the unwrapped optimiser would create it, or as it was stored."""
     dtype, leaf_key = jnp.result_type(template), next(leaf_keys)
     if dtype != BFLOAT16 or not np.ndim(template):
@@ -157,7 +157,9 @@ def _store_state(leaf_keys: Iterator[LeafKey], leaf: Array, template: Array) -> 
     return rounded
 
 
-def _round_update(leaf_keys: Iterator[LeafKey], update: Array | None, param: Array) -> Array | None:
+def _round_update(
+    leaf_keys: Iterator[Array | None], update: Array | None, param: Array
+) -> Array | None:
     if update is None or not is_narrow_float(param):
         return update
     spec = make_cast_spec(param.dtype, "stochastic", None)

@@ -1,18 +1,21 @@
 """The public functions that round every leaf of a pytree."""
 
-import functools
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ._leaves import LeafKey, cast_leaf, generate_leaf_keys, is_float, is_narrow_float
+from ._leaves import cast_leaf, generate_leaf_keys, is_float, is_narrow_float
+from ._primitives.add_update import add_update_p
+from ._primitives.common import bind_with_pcast
+from ._quantized_array import QuantizedArray
 from ._validation import as_float_array
-from .lowering.formats.dtypes import FLOAT32, FLOAT64, allow_64_bits
-from .lowering.quantization.operands import canonicalize_key, get_key_data
-from .lowering.specs import QuantizationSpec, RoundingName, make_cast_spec
+from .lowering.formats.dtypes import FLOAT64, allow_64_bits
+from .lowering.formats.float_format import get_float_format
+from .lowering.formats.host_arrays import check_float32_range
+from .lowering.quantization.operands import broadcast_input, canonicalize_key, get_key_data
+from .lowering.specs import RoundingName, make_cast_spec
 
 __all__ = ["apply_updates", "cast_tree"]
 
@@ -30,7 +33,8 @@ def cast_tree(
     """Applies `cast` to every floating leaf, with independent random bits for each.
 
     Args:
-        tree: Any pytree. Leaves that are not floats are returned unchanged.
+        tree: Any pytree. A `QuantizedArray`, and any leaf that is not a float, is returned
+            unchanged.
         dtype, rounding, saturate: As in `cast`.
         key: One PRNG key for the whole tree, for `"stochastic"` only.
 
@@ -46,18 +50,20 @@ def cast_tree(
         (1.0078125, 3)
     """
     spec = make_cast_spec(dtype, rounding, saturate)
-    leaf_keys = generate_leaf_keys(get_key_data(spec.rounding, key))
+    leaf_keys = generate_leaf_keys(get_key_data(spec.rounding, key), tree)
 
     def cast_if_float(leaf: ArrayLike) -> ArrayLike:
         leaf_key = next(leaf_keys)
-        if not is_float(leaf):
+        if isinstance(leaf, QuantizedArray) or not is_float(leaf):
             return leaf
         x = as_float_array("cast_tree", leaf)
         with allow_64_bits(x.dtype == FLOAT64):  # as in `cast`
             result: Array = cast_leaf(spec, x, leaf_key)
         return result
 
-    result: Tree = jax.tree.map(cast_if_float, tree)
+    result: Tree = jax.tree.map(
+        cast_if_float, tree, is_leaf=lambda leaf: isinstance(leaf, QuantizedArray)
+    )
     return result
 
 
@@ -65,7 +71,8 @@ def apply_updates(params: Tree, updates: object, *, key: Array) -> Tree:
     """Replaces `optax.apply_updates`, and preserves on average the updates that it would lose.
 
     A parameter narrower than float32 is updated in float32, and rounded stochastically into its
-    own dtype. Other leaves, and `None`, behave as in optax.
+    own dtype. In 8 bits or fewer a finite sum saturates, but a non-finite one stays so. Other
+    leaves, and `None`, behave as in optax.
 
     Args:
         params: A pytree of parameters.
@@ -84,26 +91,28 @@ def apply_updates(params: Tree, updates: object, *, key: Array) -> Tree:
         >>> print(f"{updated.mean(dtype='float32'):.3f}")
         1.001
     """
-    leaf_keys = generate_leaf_keys(canonicalize_key(key))
+    leaf_keys = generate_leaf_keys(canonicalize_key(key), params)
 
     def update_leaf(param: Array | None, update: Array | None) -> Array | None:
         if param is None:
             return None
         if update is None:
             raise TypeError("updates has None where params has an array; pass zeros for it")
-        leaf_key, dtype = next(leaf_keys), jnp.result_type(param)
-        if not is_narrow_float(param):
-            return jnp.asarray(param + update).astype(dtype)
-        result: Array = _update_leaf(
-            make_cast_spec(dtype, "stochastic", None), param, update, leaf_key
-        )
+        if not jax.enable_x64.value:
+            check_float32_range("params", param)
+            check_float32_range("updates", update)
+        result: Array = _update_leaf(param, update, next(leaf_keys))
         return result
 
     result: Tree = jax.tree.map(update_leaf, params, updates, is_leaf=lambda leaf: leaf is None)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _update_leaf(spec: QuantizationSpec, param: Array, update: Array, leaf_key: LeafKey) -> Array:
-    result: Array = cast_leaf(spec, param.astype(FLOAT32) + update.astype(FLOAT32), leaf_key)
+@jax.jit
+def _update_leaf(param: Array, update: Array, leaf_key: Array) -> Array:
+    total = bind_with_pcast(add_update_p, [broadcast_input(param, updates=update), update])
+    if not is_narrow_float(param):
+        return total
+    spec = make_cast_spec(param.dtype, "stochastic", not get_float_format(param.dtype).has_nan)
+    result: Array = cast_leaf(spec, total, leaf_key)
     return result

@@ -117,7 +117,7 @@ def _quantize(
     x = _as_input("cast or quantize", x)
     scaling = canonicalize_step(step, x.dtype), canonicalize_zero_point(zero_point, spec)
     arrays = jax.tree.map(lambda operand: reencode_float4(jnp.asarray(operand)), scaling)
-    x = broadcast_input(x, *arrays)
+    x = broadcast_input(x, step=arrays[0], zero_point=arrays[1])
     # Mosaic GPU cannot bitcast a scalar.
     operands = Operands(x, *jax.tree.map(lambda operand: broadcast_like(operand, x), arrays))
     if isinstance(key, Sequence) and spec.rounding is RoundingMode.STOCHASTIC:

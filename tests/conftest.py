@@ -64,3 +64,9 @@ def fast_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def full_optimization(fast_compilation):
+    """Exempts one test in a module that uses `fast_compilation`."""
+    jax.config.update("jax_disable_most_optimizations", False)

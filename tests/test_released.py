@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import jax
-import orbax.checkpoint
 import pytest
 from safetensors.numpy import load_file
 from support import assert_same_bits
@@ -47,10 +46,13 @@ def load_pickle(template):
 
 
 def load_orbax_checkpoint(template):
+    import orbax.checkpoint
+
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(RELEASED / "orbax", template)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 @pytest.mark.parametrize("load", [load_pickle, load_orbax_checkpoint])
 def test_released_quantized_arrays_load_and_exported_program_accepts_them(load, on_cpu):
     tensors = load_file(RELEASED / "blocks.safetensors")

@@ -8,9 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, find_collectives, make_random_array, shard_array
+from support import (
+    assert_same_bits,
+    export_for_platform,
+    find_collectives,
+    make_random_array,
+    shard_array,
+)
 
 import jax_trunc as jt
+from jax_trunc.testing import bit_patterns
 
 pytestmark = pytest.mark.usefixtures("fast_compilation")
 
@@ -78,3 +85,67 @@ def test_leaves_keep_their_sharding(mesh):
         assert all(
             a.sharding.is_equivalent_to(b.sharding, 2) for a, b in zip(results, params, strict=True)
         )
+
+
+def test_quantized_array_is_not_cast():
+    quantized = jt.quantize_blocks(make_random_array(8) * 1e-7, "int8", block_shape=8)
+    assert jt.cast_tree([quantized], "float16", rounding="round")[0] is quantized
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_fused_update_is_rounded_to_its_dtype_first(dtype, full_optimization):
+    params, gradients = make_random_array(2**16, "bfloat16"), make_random_array(2**16, dtype, 1)
+
+    def step(params, gradients):
+        return jt.apply_updates(params, -1.1 * gradients, key=KEY)
+
+    gradients = jnp.asarray(gradients).at[::2].set((params[::2] / 1.1).astype(dtype))
+    assert_same_bits(jax.jit(step)(params, gradients), step(params, gradients))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "overflow"), [("float8_e5m2", np.inf), ("float8_e4m3fn", np.nan)]
+)
+def test_only_a_finite_sum_saturates(dtype, overflow):
+    updates, limit = np.float32([np.inf, -np.inf, np.nan, 1e9, -3e38]), float(jnp.finfo(dtype).max)
+    expected = np.array([overflow, -overflow, np.nan, limit, -limit], dtype)
+    assert_same_bits(jt.apply_updates(jnp.ones(5, dtype), updates, key=KEY), expected)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_sum_is_numpys_subnormals_included(platform, full_optimization):
+    rng, params = np.random.default_rng(0), np.tile(bit_patterns("bfloat16"), 2)
+    with np.errstate(all="ignore"):
+        updates = np.float32(params) * np.float32(rng.uniform(-2, 0, len(params)))
+        updates[::3] = rng.choice(bit_patterns("float32"), len(updates[::3]))
+        params[0], updates[0], updates[2**15] = 3.159e-38, -4.59e-39, -0.0
+        total = np.float32(params) + updates
+    actual = export_for_platform(platform, lambda *args: jt.apply_updates(*args, key=KEY))
+    expected = jt.cast_tree(total, "bfloat16", rounding="stochastic", key=KEY)
+    assert_same_bits(actual(params, updates), expected)
+    assert float(np.asarray(expected)[0]) == pytest.approx(2.7e-38, rel=0.01, abs=0)
+
+
+def test_replicated_parameter_stays_replicated(mesh):
+    params = [shard_array(make_random_array((8, 16), each), mesh) for each in ("bfloat16", "f4")]
+    updates = [shard_array(param, mesh, "a", "b") for param in params]
+    for fn in (jt.apply_updates, jax.jit(jt.apply_updates)):
+        assert all(leaf.is_fully_replicated for leaf in fn(params, updates, key=KEY))
+
+
+def test_eager_calls_transfer_nothing():
+    tree = [jnp.ones(3, "bfloat16"), jnp.ones(3)]
+    with jax.transfer_guard("disallow"):
+        results = jt.apply_updates(tree, tree, key=KEY)
+        results = jt.cast_tree(results, "int8", rounding="stochastic", key=KEY)
+    np.testing.assert_array_equal(results, np.full((2, 3), 2))
+
+
+def test_sum_has_its_derivative_and_can_be_mapped():
+    def total(param, update):
+        return jt.apply_updates(param, update, key=KEY).sum(dtype="float32")
+
+    for dtype in ("bfloat16", "float32"):
+        mapped = jax.vmap(jax.grad(total, (0, 1)), (None, 0))
+        by_param, by_update = jax.jit(mapped)(jnp.ones(3, dtype), jnp.ones(2))
+        assert (by_param.tolist(), by_update.tolist()) == ([[1] * 3] * 2, [3, 3])

@@ -143,8 +143,9 @@ def _lower_to_mlir(
     **params: object,
 ) -> Sequence[Value]:
     backend = backend._replace(is_sharded=not _is_unsharded(ctx))
-    # jax 0.10.2 can still be switched to the older partitioner, which has no barrier.
-    if backend.is_sharded and getattr(jax.config, "jax_use_shardy_partitioner", True):
+    # Before 0.12.1, JAX can be switched to the older partitioner, which has no barrier.
+    has_shardy = jax.__version_info__ >= (0, 12, 1) or jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined,unused-ignore]
+    if backend.is_sharded and has_shardy:
         # On an Auto mesh, the other shardings would compete with that of x for the result.
         backward = sdy.PropagationDirection.BACKWARD
         others = tuple(sdy.propagation_barrier(operand, backward) for operand in others)

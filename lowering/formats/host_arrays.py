@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from .dtypes import is_integral
+from .dtypes import FLOAT32, FLOAT64, is_integral
 from .float_format import get_float_format
 
 
@@ -42,3 +42,9 @@ def downcast_checked(
     if is_lost.any():
         raise ValueError(f"{dtype} cannot represent {name}, {values[is_lost][0]}; {suggestion}")
     return converted
+
+
+def check_float32_range(name: str, x: ArrayLike, suggestion: str = "enable jax_enable_x64") -> None:
+    """Raises if `x` is a float64 host value that overflows float32."""
+    if not isinstance(x, jax.Array) and (host := np.asarray(x)).dtype == FLOAT64:
+        downcast_checked(name, host, FLOAT32, suggestion, allow_underflow=True)

@@ -77,13 +77,13 @@ def prepare_operands(
     key: Array | None,
 ) -> Operands:
     """Broadcasts `x` to the shape of the result, and generates its random bits."""
-    x, key_data = broadcast_input(x, step, zero_point), get_key_data(rounding, key)
+    x, key_data = broadcast_input(x, step=step, zero_point=zero_point), get_key_data(rounding, key)
     random_bits = None if key_data is None else generate_random_bits(x, key_data)
     return Operands(x, step, zero_point, random_bits)
 
 
-def broadcast_input(x: Array, step: Array | None, zero_point: Array | None) -> Array:
-    for name, operand in {"step": step, "zero_point": zero_point}.items():
+def broadcast_input(x: Array, **operands: Array | None) -> Array:
+    for name, operand in operands.items():
         if operand is None:
             continue
         try:
