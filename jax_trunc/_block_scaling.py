@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
@@ -16,10 +17,12 @@ from ._primitives.blocks import (
     quantize_blocks_p,
 )
 from ._primitives.common import bind_named
-from ._quantized_array import QuantizedArray, check_arrays, get_spec
+from ._quantized_array import QuantizedArray, check_arrays, check_partial_blocks, get_spec
 from ._validation import as_array, as_float_array
 from .lowering.blocks.formats import BlockSpec, ScaleRuleName, make_block_spec
+from .lowering.blocks.scales import replace_invalid_tensor_scale
 from .lowering.formats.dtypes import FLOAT32
+from .lowering.formats.host_arrays import check_float32_range
 from .lowering.quantization.operands import get_key_data
 from .lowering.specs import RoundingName, canonicalize_result_dtype
 
@@ -51,7 +54,8 @@ def quantize_blocks(
         scale_rule: For MX: `"floor"` (the OCP rule), `"rceil"` (never clips) or `"even"`. The
             default is `"floor"`, or `"rceil"` with stochastic rounding.
         tensor_scale: For NVFP4: a positive scalar. The default is the largest magnitude of the
-            finite blocks over 2688. Pass 1 for a single level.
+            finite blocks over 2688. Pass 1 for a single level. A JAX array that is not
+            positive and finite makes every non-zero block NaN.
         key: A PRNG key, for `"stochastic"` only.
 
     Returns:
@@ -66,7 +70,7 @@ def quantize_blocks(
         ([0.5, -6.0, 1.5, 2.0], [2.0])
     """
     spec = make_block_spec(format, block_shape, rounding, scale_rule)
-    x = as_float_array("quantize_blocks", x)
+    x = _canonicalize_input("quantize_blocks", x)
     tensor_scale = _canonicalize_tensor_scale(spec, tensor_scale)
     result: QuantizedArray = _quantize_blocks(format, spec, x, tensor_scale, key)
     return result
@@ -93,6 +97,7 @@ def dequantize_blocks(quantized: QuantizedArray, dtype: DTypeLike | None = None)
     """
     if not isinstance(quantized, QuantizedArray):
         raise TypeError(f"quantized must be a QuantizedArray, got {type(quantized).__name__}")
+    check_partial_blocks(quantized)  # outside jit, whose cache cannot tell all metadata apart
     result: Array = _dequantize_blocks(
         quantized, None if dtype is None else canonicalize_result_dtype(dtype)
     )
@@ -125,10 +130,16 @@ def fake_quantize_blocks(
         [1.0, -12.0, 3.0]
     """
     spec = make_block_spec(format, block_shape, rounding, scale_rule)
-    x = as_float_array("fake_quantize_blocks", x)
+    x = _canonicalize_input("fake_quantize_blocks", x)
     tensor_scale = _canonicalize_tensor_scale(spec, tensor_scale)
     result: Array = _bind_quantization(fake_quantize_blocks_p, spec, x, tensor_scale, key)
     return result
+
+
+def _canonicalize_input(function_name: str, x: ArrayLike) -> ArrayLike:
+    x = as_float_array(function_name, x)
+    check_float32_range("x", x, "the block formats compute in float32, so scale x down")
+    return x
 
 
 def _canonicalize_tensor_scale(spec: BlockSpec, tensor_scale: ArrayLike | None) -> ArrayLike | None:
@@ -140,7 +151,7 @@ def _canonicalize_tensor_scale(spec: BlockSpec, tensor_scale: ArrayLike | None) 
     if np.ndim(scalar):
         raise ValueError(f"tensor_scale must be a scalar, got shape {np.shape(scalar)}; use vmap")
     if isinstance(scalar, Array):
-        return lax.stop_gradient(scalar).astype(FLOAT32)
+        return jnp.asarray(lax.stop_gradient(scalar), FLOAT32)
     with np.errstate(over="ignore"):
         converted = np.asarray(scalar, FLOAT32)
     if not 0 < converted < np.inf:
@@ -163,6 +174,8 @@ def _quantize_blocks(
     data, scales, *others = _bind_quantization(quantize_blocks_p, spec, x, tensor_scale, key)
     if spec.format.has_tensor_scale and tensor_scale is None:
         tensor_scale = others[0]
+    elif tensor_scale is not None:  # the primitive's result would vary wherever x does
+        tensor_scale, _ = replace_invalid_tensor_scale(tensor_scale)
     zero_points = others[0] if spec.format.has_zero_points else None
     return QuantizedArray(
         data,

@@ -22,7 +22,8 @@ from .tiling.operations import Op, RoundingMode
 
 @contextlib.contextmanager
 def _evaluate_in_64_bits() -> Iterator[None]:
-    with jax.ensure_compile_time_eval(), allow_64_bits():
+    """On the CPU, since an accelerator may only emulate float64."""
+    with jax.ensure_compile_time_eval(), jax.default_device("cpu"), allow_64_bits():
         yield
 
 
@@ -73,7 +74,11 @@ def round_decimals_before_downcast(
     It cannot stand in for `x`, since float32 accepts fewer `decimals`.
     """
     with _evaluate_in_64_bits():
-        rounded = downcast_result(PRIMITIVES[op].bind(np.asarray(x), decimals=decimals))
+        exact = np.asarray(PRIMITIVES[op].bind(np.asarray(x), decimals=decimals))
+    rounded = downcast_result(exact)
+    _check_printed_decimals(
+        exact.ravel()[: count if isinstance(count, np.integer) else None], decimals
+    )
     result = jnp.asarray(rounded.item() if type(x) is float else rounded)
     if dst is not None:
         dst = convert_weak_scalar(dst, result.dtype)
@@ -82,6 +87,17 @@ def round_decimals_before_downcast(
         return result
     passthrough = jnp.full_like(result, downcast_result(x) if dst is None else dst)
     return lax.select(make_prefix_mask(result, jnp.asarray(count)), result, passthrough)
+
+
+def _check_printed_decimals(exact: np.ndarray, decimals: int) -> None:
+    # float32 preserves any six significant digits, so only longer results are printed.
+    long_results = exact[np.isfinite(exact) & (np.abs(exact) >= 10.0 ** (6 - decimals))]
+    printed = long_results.astype(FLOAT32).astype(str)
+    if (differs := printed.astype(FLOAT64) != long_results).any():
+        raise ValueError(
+            f"float32 would turn the result {long_results[differs][0]} into {printed[differs][0]}; "
+            "enable jax_enable_x64, or reduce decimals"
+        )
 
 
 def check_float32_range(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -32,6 +33,21 @@ class _Metadata(NamedTuple):
     block_shape: Shape
     dtype: np.dtype
     padding: int  # unused nibbles at the end of each row
+    # The length of the partial block of each axis in `block_shape`, or 0 if none is recorded.
+    partial_lengths: Shape = ()
+
+    def __eq__(self, other: object) -> bool:
+        """A length that is not recorded, as by 0.3.0 or for a symbolic shape, matches any."""
+        if not isinstance(other, _Metadata) or self[:-1] != other[:-1]:
+            return False
+        pairs = zip(self.partial_lengths, other.partial_lengths, strict=False)
+        return all(left == right for left, right in pairs if left and right)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:-1])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -93,6 +109,7 @@ class QuantizedArray:
         metadata = _Metadata(format, spec.block_shape, canonicalize_result_dtype(dtype), padding)
         vars(self).update(zip(_ARRAY_FIELDS, arrays, strict=True), _metadata=metadata)
         check_arrays(self)
+        vars(self)["_metadata"] = metadata._replace(partial_lengths=_measure_partial_blocks(self))
 
     @property
     def format(self) -> str:
@@ -113,6 +130,7 @@ class QuantizedArray:
     @property
     def codes(self) -> Array:
         """The unpacked codes, in their own dtype and the shape of the tensor."""
+        check_partial_blocks(self)
         fmt = get_spec(self).format
         return self.data if fmt.bit_width == 8 else _unpack(self.data, fmt, self._metadata.padding)
 
@@ -160,9 +178,11 @@ def check_arrays(quantized: QuantizedArray) -> None:
         elif array.dtype not in dtypes:
             raise TypeError(f"{name} of format {format!r} must be {dtypes[0]}, got {array.dtype}")
         elif name in ("scales", "zero_points") and array.shape != scale_shape:
+            axes = enumerate(itertools.zip_longest(array.shape, scale_shape))
+            axis = next(axis for axis, (actual, expected) in axes if actual != expected)
             raise ValueError(
                 f"{name} must have shape {scale_shape} for a tensor of shape {shape} and "
-                f"block_shape {spec.block_shape}, got {array.shape}"
+                f"block_shape {spec.block_shape}, got {array.shape}, which differs in axis {axis}"
             )
     if quantized.tensor_scale is not None:
         dims, leading_dims = quantized.tensor_scale.shape, shape[: -len(spec.block_shape)]
@@ -172,6 +192,31 @@ def check_arrays(quantized: QuantizedArray) -> None:
                 f"tensor_scale must be a scalar, or match leading axes of {leading_dims}, "
                 f"got shape {dims}"
             )
+
+
+def check_partial_blocks(quantized: QuantizedArray) -> None:
+    """Raises if an axis was split or joined inside a block, so its scales describe other blocks."""
+    recorded = quantized._metadata.partial_lengths
+    if not any(recorded):
+        return
+    pairs = zip(recorded[::-1], _measure_partial_blocks(quantized)[::-1], strict=False)
+    for offset, (expected, actual) in enumerate(pairs):
+        if expected and actual and expected != actual:
+            raise ValueError(
+                f"axis {len(quantized.shape) - 1 - offset} of shape {quantized.shape} was split or "
+                f"joined inside a block of block_shape {quantized.block_shape}: its last block has "
+                f"{actual} elements, not {expected}; give each shard whole blocks"
+            )
+
+
+def _measure_partial_blocks(quantized: QuantizedArray) -> Shape:
+    """A block that spans a whole axis counts as partial only if its last byte is."""
+    pairs = zip(quantized.shape[::-1], quantized.block_shape[::-1], strict=False)
+    lengths = [
+        dim * quantized._metadata.padding * (offset == 0) if length == -1 else dim % length
+        for offset, (dim, length) in enumerate(pairs)
+    ]
+    return tuple(0 if jax.export.is_symbolic_dim(length) else length for length in lengths[::-1])
 
 
 def _convert_array(name: str, value: ArrayLike, dtype: np.dtype) -> Array:
@@ -211,8 +256,8 @@ def _serialize_metadata(metadata: _Metadata) -> bytes:
 
 
 def _deserialize_metadata(serialized: bytes) -> _Metadata:
-    format, block_shape, dtype, padding = json.loads(serialized)
-    return _Metadata(format, tuple(block_shape), np.dtype(dtype), padding)
+    format, block_shape, dtype, padding, *optional = json.loads(serialized)  # 0.3.0 wrote four
+    return _Metadata(format, tuple(block_shape), np.dtype(dtype), padding, *map(tuple, optional))
 
 
 jax.export.register_pytree_node_serialization(

@@ -124,8 +124,8 @@ def test_quantized_array_is_a_frozen_pytree():
     chex.assert_shape(jax.eval_shape(jt.dequantize_blocks, quantized), X.shape)
     with pytest.raises(dataclasses.FrozenInstanceError):
         quantized.data = None
-    with pytest.raises(ValueError, match="scales must have shape"):
-        jt.dequantize_blocks(jax.tree.map(lambda leaf: jnp.repeat(leaf, 2, -1), quantized))
+    with pytest.raises(ValueError, match="scales must have shape.*differs in axis 2"):
+        jt.dequantize_blocks(jax.tree.map(lambda leaf: leaf[..., [0] * 18], quantized))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +183,32 @@ def test_each_shard_or_sharded_layer_is_a_tensor(mesh):
         compiled = jax.jit(mapped).lower(sharded := shard_array(x, mesh, "a")).compile()
         assert_same_bits(compiled(sharded), expected)
         assert not find_collectives(compiled)
+
+
+def test_shards_that_split_a_block_are_an_error():
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    map_shards = functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=P(None, "a"), out_specs=P(None, "a")
+    )
+    quantize = functools.partial(jt.quantize_blocks, format="int8", block_shape=128)
+    x, message = make_random_array((1, 448)), r"axis 1 .* inside a block of block_shape \(128,\)"
+    with pytest.raises(ValueError, match=message):
+        map_shards(jt.dequantize_blocks)(quantize(x))
+    dequantize = jax.jit(jt.dequantize_blocks)
+    dequantize(jax.device_put(quantize(x), jax.NamedSharding(mesh, P(None, "a"))))  # now cached
+    with pytest.raises(ValueError, match=message):
+        dequantize(jax.jit(map_shards(quantize))(x))
+    aligned = make_random_array((1, 512))
+    assert_same_bits(
+        dequantize(jax.jit(map_shards(quantize))(aligned)), dequantize(quantize(aligned))
+    )
+
+
+def test_joining_rows_of_odd_4_bit_length_is_an_error():
+    quantized = jt.quantize_blocks(X[0], "int4", block_shape=-1)
+    joined = jax.tree.map(lambda leaf: np.tile(leaf, 2), quantized)
+    with pytest.raises(ValueError, match="71 elements, not 35"):
+        _ = joined.codes
 
 
 def test_sharded_scales_have_a_gradient(mesh):

@@ -166,6 +166,35 @@ def test_stochastic_rounding_is_unbiased(format, options):
     np.testing.assert_allclose(np.float64(values).reshape(-1, 4).mean(0), x[0, :4], atol=5 / 2**8.5)
 
 
+@pytest.mark.parametrize("format", ["uint4", "uint8", "int4", "float8_e4m3fn", "mxint8", "nvfp4"])
+def test_stochastic_rounding_clips_nothing(format):
+    x = generate_block_inputs(np.dtype("float16")).astype("float32")
+    x = x[np.isfinite(x).all(1)]
+    x[0], x[1] = np.resize([-1.4, 13.6], 32), np.resize([-1e-3, 15], 32)
+    options = {"block_shape": 32, "rounding": "stochastic", "key": jax.random.key(0)}
+    quantized = jt.quantize_blocks(x, format, **options)
+    info = (jnp.iinfo if "int" in format else jnp.finfo)(CODE_DTYPES[format])
+    steps = np.float64(quantized.scales) / (64 if format == "mxint8" else 1)
+    steps *= float(quantized.tensor_scale or 1)
+    codes = x / steps + (np.float64(quantized.zero_points) if info.min == 0 else 0)
+    limit, error = float(info.max), float(info.max) * 2.0**-23  # the scale is rounded to float32
+    assert max(float(info.min), -limit) - error <= codes.min() <= codes.max() <= limit + error
+    if format == "uint4":
+        assert (quantized.zero_points[0], steps[0]) == (2, pytest.approx(13.6 / 13))
+        assert (
+            steps * 14 <= np.ptp(np.float64(np.c_[x, 0 * x]), 1)[:, None] * 1.000001 + 1e-30
+        ).all()
+
+
+def test_invalid_tensor_scale_array_makes_non_zero_blocks_nan():
+    x = np.float32([[1, -12, 3.2, 4], [0, 0, 0, 0]])
+    for tensor_scale in jnp.float32([0, -1, np.inf, np.nan]):
+        for fn in (round_trip, jt.fake_quantize_blocks):
+            assert_same_bits(
+                fn(x, "nvfp4", tensor_scale=tensor_scale), x * np.float32([[np.nan], [1]])
+            )
+
+
 def test_earlier_code_is_in_the_low_nibble():
     assert jt.quantize_blocks(np.float32([0.5, -6, 1.5, 2]), "mxfp4").data.tolist() == [0xF1, 0x43]
     odd_length = jt.quantize_blocks(np.float32([-7, 1, -2]), "int4", block_shape=4)
@@ -211,6 +240,7 @@ def test_empty_arrays_keep_their_shape(shape):
         ({"tensor_scale": 1}, ValueError, "only format 'nvfp4' has a tensor_scale"),
         ({"format": "nvfp4", "tensor_scale": 0}, ValueError, "tensor_scale must be positive"),
         ({"format": "nvfp4", "tensor_scale": [1, 2]}, ValueError, "tensor_scale must be a scalar"),
+        ({"x": np.array([1e39, 1.0])}, ValueError, r"float32 cannot represent x, 1e\+39"),
         ({"rounding": "stochastic"}, ValueError, "needs a key"),
         ({"x": np.ones(4, "int32")}, TypeError, "dtype int32; convert x"),
     ],

@@ -128,6 +128,14 @@ def test_host_values_are_read_as_float64_and_still_print_as_decimals():
         jt.round(1e308, 3)
 
 
+def test_host_result_that_float32_prints_as_another_decimal_is_rejected():
+    x = np.array([0.1, 123456.5, np.nan, 131072.019, 1234567.899])
+    for values in (x[:4], x[4].item()):
+        with pytest.raises(ValueError, match=r"\.(01|89) into .*; enable jax_enable_x64"):
+            jt.trunc(values, 2)
+    assert_same_bits(jt.round(x, 8, count=3), np.float32(x))
+
+
 def test_check_finds_the_usual_expression():
     assert check(lambda x: jt.trunc(x, 2), "trunc", "float32", decimals=2)
     report = check(lambda x: np.trunc(x * 100) / 100, "trunc", "float16", decimals=2)

@@ -125,7 +125,7 @@ def test_format_that_represents_every_value_changes_nothing(source, dtype):
 def test_value_beyond_the_range_of_x_overflows_or_saturates():
     x = np.float16(65504)
     results = [float(fake_cast_nearest(x, "bfloat16", saturate=s)) for s in (False, True)]
-    assert results == [np.inf, 65504]
+    assert results == [np.inf, 65280]
     assert float(fake_cast_nearest(jnp.bfloat16(1e6), "float16", saturate=True)) == 65280
 
 
@@ -172,3 +172,18 @@ def test_derivative_is_one_unless_saturated(options, expected):
 def test_invalid_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fmt", "expected"),
+    [
+        ("float16", jt.FloatFormat(8, 3), 61440),
+        ("float16", "bfloat16", 65280),
+        ("float8_e4m3fn", "float8_e5m2", 448),
+        ("float8_e4m3fn", jt.FloatFormat(5, 1), 384),
+        ("float32", jt.FloatFormat(9, 1), 1.5 * 2.0**127),
+    ],
+)
+def test_saturated_result_is_a_value_of_both_formats(dtype, fmt, expected):
+    x = np.array([jnp.finfo(dtype).max, jnp.finfo(dtype).min], dtype)
+    assert jt.fake_cast(x, fmt, rounding="round", saturate=True).tolist() == [expected, -expected]

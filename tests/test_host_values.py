@@ -86,6 +86,7 @@ def test_other_operands_may_be_traced():
         lambda: jax.jit(lambda: jt.fake_quantize(1e300, 1e298, dtype="int8", rounding="round"))(),
         lambda: jax.jit(lambda s: jt.fake_quantize(1e39, s, dtype="int8", rounding="round"))(1e37),
         lambda: jt.quantize(1.0, 1e-100, dtype="float32", rounding="floor"),
+        lambda: jt.apply_updates(jnp.bfloat16(1), 1e39, key=jax.random.key(0)),
         lambda: lowering.floor(np.float64(ALMOST_ONE)),
     ],
 )
@@ -136,3 +137,27 @@ def test_range_inequalities_hold_for_random_float64_values():
 
 def test_clipping_keeps_a_huge_host_value_in_range():
     assert jt.fake_quantize(1e300, 1.0, dtype="int8", rounding="round") == 127
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda v: jt.fake_quantize_blocks(X[:2], "nvfp4", tensor_scale=v).sum(), 0),
+        (lambda v: jt.dequantize_blocks(jt.quantize_blocks(X[:2], "nvfp4", tensor_scale=v))[0], 0),
+        (
+            lambda v: jt.dequantize_blocks(jt.QuantizedArray([2], [56], "nvfp4", tensor_scale=v))[
+                0
+            ],
+            1,
+        ),
+        (lambda v: jt.fake_cast(v, "bfloat16", rounding="round"), 1),
+        (lambda v: jt.fake_quantize(v, v, dtype="int8", rounding="round"), 1),
+        (lambda v: jt.quantize(2.0, v, dtype="f4", rounding="round", straight_through=True), -8),
+        (lambda v: jt.dequantize(v, v), 1),
+        (lambda v: jt.floor(v, count=0, dst=v), 1),
+        (lambda v: jt.apply_updates(v, v, key=jax.random.key(0)), 2),
+        (lambda v: jt.cast_tree(v, "float32", rounding="floor"), 1),
+    ],
+)
+def test_eager_gradient_with_respect_to_a_python_scalar(fn, expected):
+    assert jax.grad(fn)(0.5) == expected

@@ -248,3 +248,16 @@ def test_two_processes_each_round_their_own_shard():
     with concurrent.futures.ThreadPoolExecutor() as pool:
         outputs = pool.map(functools.partial(run_python, WORKER, address), "01")
     assert [float(text.split()[-1]) for text in outputs] == [sum(range(500)), sum(range(500, 700))]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the option still has an effect")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inert_partitioner_option_changes_no_sharding():
+    mesh = make_mesh(jax.sharding.AxisType.Auto)
+    x = shard_array(make_random_array((6, 10)), mesh, "a")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        codes = jt.quantize(x, shard_array(x, mesh, None, "b"), dtype="int8", rounding="round")
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert codes.sharding.is_equivalent_to(x.sharding, 2)

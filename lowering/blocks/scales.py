@@ -52,7 +52,7 @@ def compute_scales(
         return BlockScales(_compute_mx_scales(spec, amax)), amax
     if spec.format.has_tensor_scale:
         return _compute_two_level_scales(backend, spec, amax, tensor_scale, batch_rank), amax
-    return BlockScales(_divide_by_constant(backend, amax, spec.format.max_code)), amax
+    return BlockScales(_compute_float_scale(backend, amax, spec.format.max_code)), amax
 
 
 def compute_steps(backend: BackendConfig, scales: BlockScales) -> Array:
@@ -62,6 +62,13 @@ def compute_steps(backend: BackendConfig, scales: BlockScales) -> Array:
     operands = Operands(scales.scales, _align_tensor_scale(scales.tensor_scale, scales.scales))
     spec = FloatSpec.from_dtype(scales.scales.dtype, RoundingMode.ROUND, saturate=True)
     return kernels.dequantize(backend, operands, spec=spec, dtype=FLOAT32)
+
+
+def replace_invalid_tensor_scale(tensor_scale: Array) -> tuple[Array, Array]:
+    """Returns it, but 1 unless it is positive and finite, and where it is so."""
+    bits = to_bits(tensor_scale)
+    is_valid = (bits > 0) & _is_finite(bits)
+    return from_bits(jnp.where(is_valid, bits, _FLOAT32.one_bits), FLOAT32), is_valid
 
 
 def _compute_mx_scales(spec: BlockSpec, amax: Array) -> Array:
@@ -94,9 +101,12 @@ def _compute_two_level_scales(
     if tensor_scale is None:
         finite_amax = jnp.where(_is_finite(amax), amax, 0)
         tensor_amax = finite_amax.max(tuple(range(batch_rank, amax.ndim)), initial=0)
-        tensor_scale = _divide_by_constant(backend, tensor_amax, max_code * fmt.max_finite)
+        tensor_scale = _compute_float_scale(backend, tensor_amax, max_code * fmt.max_finite)
+    else:
+        tensor_scale, is_valid = replace_invalid_tensor_scale(tensor_scale)
+        amax = jnp.where(_align_tensor_scale(is_valid, amax) | (amax == 0), amax, _FLOAT32.nan_bits)
     is_subnormal = amax < _FLOAT32.encode_scalar(max_code * _FLOAT32.min_normal)
-    normal = to_bits(_divide_by_constant(backend, amax, max_code))
+    normal = to_bits(_compute_float_scale(backend, amax, max_code))
     step = from_bits(jnp.where(is_subnormal, _divide_to_subnormal(amax, max_code), normal), FLOAT32)
     ratio = backend.divide(backend, step, _align_tensor_scale(tensor_scale, step), False)
     ratio = jnp.where(ratio < fmt.min_subnormal, fmt.min_subnormal, ratio)
@@ -112,14 +122,32 @@ def _compute_affine_scales(
     backend: BackendConfig, spec: BlockSpec, max_positive: Array, max_negative: Array
 ) -> tuple[BlockScales, Array]:
     amax, smaller = jnp.maximum(max_positive, max_negative), jnp.minimum(max_positive, max_negative)
-    scales = _divide_by_constant(backend, amax, spec.format.max_code, addend=smaller)
+    scales = _compute_float_scale(backend, amax, spec.format.max_code, addend=smaller)
     operands = Operands(from_bits(max_negative, FLOAT32), scales)
     zero_point_spec = spec.format.make_code_spec(RoundingMode.ROUND)
-    return BlockScales(scales, kernels.quantize(backend, operands, spec=zero_point_spec)), amax
+    if spec.rounding is not RoundingMode.STOCHASTIC:
+        return BlockScales(scales, kernels.quantize(backend, operands, spec=zero_point_spec)), amax
+
+    def cover_range(zero_point: Array) -> tuple[Array, Array]:
+        """Returns the encoding of the least scale that clips neither end, and its zero point."""
+        max_code = int(spec.format.max_code)
+        # An end that is not zero needs at least one code.
+        zero_point = jnp.clip(zero_point, jnp.sign(max_negative), max_code - jnp.sign(max_positive))
+        ends = (max_negative, zero_point), (max_positive, max_code - zero_point)
+        bounds = (_compute_float_scale(backend, end, jnp.maximum(count, 1)) for end, count in ends)
+        return jnp.maximum(*map(to_bits, bounds)), zero_point
+
+    # Rounding the zero point to nearest would clip one end, and bias stochastic rounding.
+    floor_spec = spec.format.make_code_spec(RoundingMode.FLOOR)
+    below = kernels.quantize(backend, operands, spec=floor_spec).astype(jnp.int32)
+    lower, upper = cover_range(below), cover_range(below + 1)
+    zero_points = jnp.where(_is_finite(amax), jnp.where(upper[0] < lower[0], upper[1], lower[1]), 0)
+    scales = from_bits(jnp.minimum(lower[0], upper[0]), FLOAT32)
+    return BlockScales(scales, zero_points.astype(jnp.uint8)), amax
 
 
-def _divide_by_constant(
-    backend: BackendConfig, amax: Array, divisor: float, addend: Array | None = None
+def _compute_float_scale(
+    backend: BackendConfig, amax: Array, divisor: Array | float, addend: Array | None = None
 ) -> Array:
     """Returns `max((amax + addend) / divisor, 2**-126)`, or NaN if `amax` is not finite.
 
@@ -131,7 +159,7 @@ def _divide_by_constant(
     if addend is not None:
         binade = lax.bitcast_convert_type(exponent.astype(jnp.uint8), E8M0)
         dividend += divide_by_power_of_two(backend, from_bits(addend, FLOAT32), binade, False)
-    quotient = backend.divide(backend, dividend, jnp.float32(divisor), False)
+    quotient = backend.divide(backend, dividend, jnp.asarray(divisor, FLOAT32), False)
     bits = jnp.maximum(to_bits(quotient) + exponent_offset, _FLOAT32.min_normal_bits)
     return from_bits(jnp.where(_is_finite(amax), bits, _FLOAT32.nan_bits), FLOAT32)
 

@@ -66,14 +66,16 @@ def compute_saturation_mask(
 
 
 def _get_limit(spec: FloatSpec) -> float:
-    """Returns the largest value of `spec.dtype` that is within the range of `spec.format`."""
-    fmt, result_format = spec.format, get_float_format(spec.dtype)
-    if fmt.max_exponent > result_format.max_exponent:
-        return result_format.max_finite
-    ulp = math.ldexp(1, fmt.max_exponent - result_format.mantissa_bits)
-    precision = min(fmt.mantissa_bits, get_float_format(np.dtype(float)).mantissa_bits)
-    max_finite = dataclasses.replace(fmt, mantissa_bits=precision).max_finite
-    return min(max_finite // ulp * ulp, result_format.max_finite)
+    """Returns the largest value that `spec.format` and `spec.dtype` both represent."""
+    formats = spec.format, get_float_format(spec.dtype)
+    exponent = min(fmt.max_exponent for fmt in formats)
+    precision = min(fmt.mantissa_bits for fmt in formats)
+    mantissa = min(
+        (fmt.max_finite_bits % fmt.min_normal_bits) >> (fmt.mantissa_bits - precision)
+        for fmt in formats
+        if fmt.max_exponent == exponent
+    )
+    return math.ldexp((1 << precision) + mantissa, exponent - precision)
 
 
 def _carries_into_infinity(spec: FloatSpec, x: Array) -> bool:
