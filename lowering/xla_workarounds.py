@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .formats.bits import copy_sign, from_bits, get_magnitude_bits, get_sign_bit, to_bits
 from .formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, get_bit_width, is_integral
-from .formats.float_format import get_float_format
+from .formats.float_format import FloatFormat, get_float_format
 
 Kernel = Callable[..., Array]
 
@@ -58,6 +58,15 @@ def prevent_reciprocal_rewrite(dividend: Array, divisor: Array) -> Array:
         divisor = jnp.where(index != index, 0, divisor)
     # A bitcast is then the only user of the dividend and of the quotient; see `clear_sign_bit`.
     return prevent_excess_precision(prevent_excess_precision(dividend) / divisor)
+
+
+def prevent_implicit_saturation(x: Array, fmt: FloatFormat) -> Array:
+    """Replaces with NaN what overflows when it is rounded to nearest in `fmt`.
+
+    In XLA's Triton fusions (0.12.2), the conversion to `float8_e4m3fn` always saturates.
+    """
+    half_ulp = 2.0 ** (fmt.max_exponent - fmt.mantissa_bits - 1)
+    return jnp.where(clear_sign_bit(x) > fmt.max_finite + half_ulp, np.nan, x)
 
 
 def clear_sign_bit(x: Array) -> Array:

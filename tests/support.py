@@ -10,6 +10,7 @@ from jax_trunc.selfcheck.differential import LIBRARY_FUNCTIONS
 from jax_trunc.testing import compare, oracle, reference
 from jax_trunc.tiling import find_target
 
+CAN_KEEP_SUBNORMALS = jax.__version_info__ >= (0, 12, 2)
 ROUNDINGS = ("trunc", "floor", "ceil", "round", "round_away")
 CAST_ROUNDINGS = (*ROUNDINGS, "odd")
 GFLOAT_MODES = {
@@ -104,10 +105,15 @@ def compute_expected_values(x, step, rounding, dtype):
 
 
 def export_for_platform(platform, fn):
-    """Runs on the CPU the program that `fn` lowers to for another platform."""
+    """Runs on the CPU the program that `fn` lowers to for another platform.
+
+    Where XLA can, it keeps subnormals for CUDA as a GPU does. Otherwise it flushes them, as it does
+    when it folds a constant.
+    """
+    options = {"xla_cpu_ftz": False} if platform == "cuda" and CAN_KEEP_SUBNORMALS else {}
     checks = [jax.export.DisabledSafetyCheck.platform()]
     exporter = jax.export.export(jax.jit(fn), platforms=[platform], disabled_checks=checks)
-    return lambda *args: exporter(*args).call(*args)
+    return lambda *args: jax.jit(exporter(*args).call, compiler_options=options)(*args)
 
 
 def make_mesh(axis_type):

@@ -11,6 +11,7 @@ import pytest
 from jax import export
 from jax.sharding import PartitionSpec as P
 from support import (
+    CAN_KEEP_SUBNORMALS,
     assert_same_bits,
     export_for_platform,
     find_collectives,
@@ -124,7 +125,7 @@ def test_quantized_array_is_a_frozen_pytree():
     chex.assert_shape(jax.eval_shape(jt.dequantize_blocks, quantized), X.shape)
     with pytest.raises(dataclasses.FrozenInstanceError):
         quantized.data = None
-    with pytest.raises(ValueError, match="scales must have shape.*differs in axis 2"):
+    with pytest.raises(ValueError, match=r"scales must have shape.*differs in axis 2"):
         jt.dequantize_blocks(jax.tree.map(lambda leaf: leaf[..., [0] * 18], quantized))
 
 
@@ -132,10 +133,10 @@ def test_quantized_array_is_a_frozen_pytree():
     ("platform", "format"), [("cuda", "mxfp8_e4m3"), ("cuda", "uint4"), ("tpu", "nvfp4")]
 )
 def test_other_backends_equal_the_oracle(platform, format):
-    x = generate_block_inputs(np.dtype("float16" if platform == "cuda" else "float32"))
-    x = (
-        x[x.any(1)] if platform == "cuda" else x
-    )  # its kernels need subnormals, which the CPU flushes
+    x = generate_block_inputs(np.dtype("float32"))
+    if platform == "cuda" and not CAN_KEEP_SUBNORMALS:
+        x = generate_block_inputs(np.dtype("float16"))
+        x = x[x.any(1)]  # an all-zero block has a subnormal scale
     results = export_for_platform(platform, functools.partial(apply_all, format=format))(x)
     assert_matches_oracle(results, x, format)
 

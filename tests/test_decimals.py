@@ -50,7 +50,7 @@ def test_prices_are_unchanged():
 @pytest.mark.parametrize(
     ("dtype", "decimals"),
     [
-        ("float16", 3), ("bfloat16", -1),
+        ("float16", 3), ("bfloat16", -1), ("bfloat16", 12),
         ("float32", 2), ("float32", 12), ("float32", -3),
         ("float64", 2), ("float64", 22), ("float64", -22),
     ],
@@ -81,11 +81,14 @@ def test_constants_and_fused_products_are_rounded_first(x64):
     assert jax.jit(lambda: jt.trunc(jnp.full(3, 0.35), 2))().tolist() == [0.35] * 3
 
 
-def test_cuda_kernels_equal_the_oracle():
-    x = generate_decimal_inputs(np.dtype("float32"), 3, 2000)
-    assert_same_bits(
-        export_for_platform("cuda", lambda x: jt.round(x, 3))(x), reference("round", x, decimals=3)
+@pytest.mark.parametrize(("platform", "decimals"), [("cuda", 3), ("tpu", 10), ("tpu", -4)])
+def test_other_platforms_equal_the_oracle(platform, decimals):
+    x = generate_decimal_inputs(np.dtype("float32"), decimals, 1000)
+    results = export_for_platform(
+        platform, lambda x: [jt.round(x, decimals), jt.floor(x, decimals)]
     )
+    for op, result in zip(("round", "floor"), results(x), strict=True):
+        assert_same_bits(result, reference(op, x, decimals=decimals))
 
 
 def test_other_options_work_as_without_decimals():

@@ -45,9 +45,14 @@ def assert_matches_gfloat(x, exponent_bits, mantissa_bits):
         value = gfloat.round_ndarray(
             info, np.float64(x), gfloat.RoundMode[GFLOAT_MODES[rounding]], saturate
         )
+        expected = reference(
+            "trunc" if saturate else rounding, value, to=x.dtype, saturate=saturate
+        )
+        # Saturation stops at a value of both formats.
+        limit = gfloat.round_float(info, float(jnp.finfo(x.dtype).max), gfloat.RoundMode.TowardZero)
+        is_beyond = np.isfinite(expected) & (abs(np.float64(expected)) > limit)
         assert_same_bits(
-            result,
-            reference("trunc" if saturate else rounding, value, to=x.dtype, saturate=saturate),
+            result, np.where(is_beyond, np.copysign(limit, value).astype(x.dtype), expected)
         )
 
 

@@ -1,6 +1,7 @@
 """`jax_trunc.lowering` in Pallas kernels: interpreted on the CPU, and lowered for accelerators."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -174,3 +175,15 @@ def test_every_function_lowers_for_each_backend(lower, dtype, fn):
     ]
     kernel, (out_types, _) = make_kernel(fn, *args)
     lower(kernel, out_types, *args)
+
+
+def test_no_function_uses_an_unsigned_minimum_or_maximum():
+    def call(x, zero_point):
+        options = {"rounding": "odd", "zero_point": zero_point}
+        codes = [lowering.quantize(x, 3, dtype=d, bounds=(1, 99), **options) for d in ("u4", "i1")]
+        return apply_ops(x), codes, lowering.cast(x, "float8_e5m2", rounding="ceil")
+
+    text = jax.jit(call).lower(np.ones(8, "float32"), np.uint32(1)).as_text()
+    dtypes = set(re.findall(r"stablehlo\.(?:m..imum|clamp) .*?(u?[if]\d+)>", text))
+    assert "i32" in dtypes
+    assert not [dtype for dtype in dtypes if dtype.startswith("u")]

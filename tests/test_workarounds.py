@@ -137,7 +137,9 @@ def test_fake_quantized_value_is_rounded_before_a_sum():
     x = make_random_array(4096)
     fn = functools.partial(jt.fake_quantize, dtype="int8", rounding="round")
     expected = compute_expected_values(x, 0.3, "round", "int8") - x
-    assert_fma_is_prevented(lambda x: fn(x, 0.3) - x, x, expected, "cuda")
+    assert_same_bits(export_for_platform("cuda", lambda x: fn(x, 0.3) - x)(x), expected)
+    fn = functools.partial(jt.fake_quantize_blocks, format="int8", block_shape=64)
+    assert_fma_is_prevented(lambda x: fn(x) - x, x, np.asarray(fn(x)) - x, "cuda")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])

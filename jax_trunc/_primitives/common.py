@@ -28,7 +28,7 @@ BatchAxes = Sequence[int | None]
 Tangent = Array | ad.Zero
 Value: TypeAlias = "ir.Value[ir.RankedTensorType]"
 
-_BACKENDS = {None: PORTABLE, "cpu": CPU, "cuda": CUDA}
+_BACKENDS = {None: PORTABLE, "cpu": CPU, "cuda": CUDA, "rocm": PORTABLE._replace(has_float64=True)}
 
 
 def define_primitive(

@@ -24,11 +24,14 @@ class BackendConfig(NamedTuple):
         map_sharded: The same, without slicing, which would move data between devices.
         max_fused_reduction_length: A longer reduction is split into stages.
         preserves_subnormals: Whether float32 arithmetic is known to do so.
+        has_float64: Whether IEEE 754 float64 is known to exist.
         conversion_saturates: Whether a float beyond an integer dtype is known to saturate.
         decodes_via_float16: Whether float16 converts quickly, and with its subnormals.
         has_fast_path: Whether `quantization.fast_path` is worth its compile time.
         is_sharded: Whether the operands of this call are, or may be, sharded.
         may_have_nan: False where this call has ruled out NaN in `x` and the step.
+        has_encoded_steps: Whether this call's step is the bytes of `float8_e8m0fnu`, a dtype
+            that TPUs lack.
     """
 
     rules: Mapping[RoundingMode, RoundingRule]
@@ -43,11 +46,13 @@ class BackendConfig(NamedTuple):
     map_sharded: Kernel
     max_fused_reduction_length: int | None = None
     preserves_subnormals: bool = False
+    has_float64: bool = False
     conversion_saturates: bool = False
     decodes_via_float16: bool = False
     has_fast_path: bool = False
     is_sharded: bool = False
     may_have_nan: bool = True
+    has_encoded_steps: bool = False
 
     def floor(self, x: Array) -> Array:
         return self.rules[RoundingMode.FLOOR].float_kernel(x)

@@ -17,6 +17,7 @@ CPU = PORTABLE._replace(
     map_unsharded=peel_last_row,
     map_sharded=unfuse_subbyte_packing,
     max_fused_reduction_length=MAX_FUSED_REDUCTION_LENGTH,
+    has_float64=True,
     conversion_saturates=True,
     decodes_via_float16=True,
     has_fast_path=True,

@@ -1,27 +1,27 @@
-"""CUDA preserves subnormals, and has more rounding and conversion instructions."""
+"""CUDA has more rounding and conversion instructions.
+
+It preserves subnormals, but XLA flushes them when it folds a constant array. So only the block
+formats, which have no instructions to spare, rely on the hardware for them.
+"""
 
 import numpy as np
 from jax import lax
 
 from ...tiling.operations import RoundingMode
 from ..formats.dtypes import BFLOAT16, FLOAT16
-from ..quantization.division import divide_in_float64, multiply_by_reciprocal
-from ..quantization.multiplication import multiply_natively
-from ..rounding.rules import RoundingRule
+from ..quantization.division import divide_in_float64
+from ..rounding.rules import identity
 from .portable import PORTABLE
 
-_FLOAT_KERNELS = {RoundingMode.ROUND_AWAY: lax.round}
+_RULES = {mode: rule._replace(preprocess_float16=identity) for mode, rule in PORTABLE.rules.items()}
+_ROUND_AWAY = _RULES[RoundingMode.ROUND_AWAY]._replace(float_kernel=lax.round, preprocess=identity)
 
 CUDA = PORTABLE._replace(
-    rules={
-        mode: RoundingRule(_FLOAT_KERNELS.get(mode, rule.float_kernel), rule.threshold)
-        for mode, rule in PORTABLE.rules.items()
-    },
+    rules=_RULES | {RoundingMode.ROUND_AWAY: _ROUND_AWAY},
     native_conversion_dtypes=(FLOAT16, BFLOAT16, *map(np.dtype, ("float8_e4m3fn", "float8_e5m2"))),
     divide=divide_in_float64,
-    divide_by_power_of_two=multiply_by_reciprocal,
-    multiply=multiply_natively,
     preserves_subnormals=True,
+    has_float64=True,
     conversion_saturates=True,
     decodes_via_float16=True,
 )

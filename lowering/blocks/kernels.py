@@ -13,12 +13,15 @@ from ..backends.config import BackendConfig
 from ..backends.portable import PORTABLE
 from ..formats.bits import from_bits, to_bits
 from ..formats.conversions import upcast_to_float32
-from ..formats.dtypes import FLOAT32, FLOAT64
+from ..formats.dtypes import E8M0, FLOAT32, FLOAT64
+from ..formats.float_format import get_float_format
 from ..formats.packing import pack_codes, unpack_codes
 from ..indexing import repeat_blocks
 from ..quantization import kernels
 from ..quantization.cast import cast_to_nearest
+from ..quantization.division import divide_natively_in_float64, multiply_by_reciprocal
 from ..quantization.fast_path import assume_ordinary_steps, is_ordinary_step
+from ..quantization.multiplication import multiply_natively
 from ..quantization.operands import Operands
 from ..rounding.stochastic import generate_random_bits
 from ..specs import FloatSpec
@@ -54,7 +57,7 @@ def quantize_blocks(
             return pack_codes(codes, spec.format.bit_width)
         if backend.may_have_nan and isinstance(code_spec, FloatSpec):
             # As in the other formats, the codes of a block with a NaN scale are 0.
-            is_nan = broadcast(jnp.isnan(upcast_to_float32(scales.scales)), x)
+            is_nan = broadcast(jnp.isnan(kernels.convert_step(backend, scales.scales, FLOAT32)), x)
             return from_bits(jnp.where(is_nan, 0, to_bits(codes)), codes.dtype)
         return codes
 
@@ -66,7 +69,10 @@ def quantize_blocks(
         parts = [encode_columns(backend, operands, part) for part in (slice(-1), slice(-1, None))]
         return jnp.concatenate(parts, -1)
 
-    return _map_blocks(backend, spec, encode, operands, x.shape, FLOAT32), scales
+    data = _map_blocks(backend, spec, encode, operands, x.shape, FLOAT32)
+    return data, scales._replace(
+        scales=lax.bitcast_convert_type(scales.scales, spec.format.scale_dtype)
+    )
 
 
 def fake_quantize_blocks(
@@ -107,6 +113,8 @@ def dequantize_blocks(
             operands = operands._replace(x=codes)
         return kernels.dequantize(backend, operands, spec=code_spec, dtype=dtype)
 
+    if fmt.has_scale_rule:
+        scales = scales._replace(scales=lax.bitcast_convert_type(scales.scales, jnp.uint8))
     operands = Operands(data, compute_steps(backend, scales), scales.zero_points)
     return _map_blocks(backend, spec, decode, operands, shape, dtype)
 
@@ -123,7 +131,8 @@ def _prepare_operands(
     scales, amax_bits = compute_scales(backend, spec, x_float32, tensor_scale, batch_rank)
     steps = compute_steps(backend, scales)
     if backend.has_fast_path:  # any step yields the codes of an all-zero block
-        steps = select_bits(amax_bits == 0, jnp.ones_like(steps), steps)
+        one = get_float_format(E8M0).one_bits if spec.format.has_scale_rule else 1
+        steps = select_bits(amax_bits == 0, jnp.full_like(steps, one), steps)
     return scales, Operands(x, steps, scales.zero_points)
 
 
@@ -148,8 +157,15 @@ def _map_blocks(
     """Runs an elementwise kernel whose step and zero point have one element per block."""
     lengths = spec.get_block_lengths(shape)
     backend = backend._replace(
-        broadcast=lambda per_block, x: repeat_blocks(per_block, lengths, shape)
+        broadcast=lambda per_block, x: repeat_blocks(per_block, lengths, shape),
+        has_encoded_steps=spec.format.has_scale_rule,
     )
+    if backend.preserves_subnormals:
+        backend = backend._replace(
+            divide=divide_natively_in_float64,
+            divide_by_power_of_two=multiply_by_reciprocal,
+            multiply=multiply_natively,
+        )
     # A finite scale also rules out NaN in its block.
     fast_backend = assume_ordinary_steps(backend)._replace(may_have_nan=False)
     block_size = math.prod(lengths)

@@ -27,7 +27,10 @@ _FLOAT32 = get_float_format(FLOAT32)
 
 
 class BlockScales(NamedTuple):
-    """`scales` and `zero_points` have one element per block, `tensor_scale` one per tensor."""
+    """`scales` and `zero_points` have one element per block, `tensor_scale` one per tensor.
+
+    Within the kernels, MX scales are bytes, since TPUs lack `float8_e8m0fnu`.
+    """
 
     scales: Array
     zero_points: Array | None = None
@@ -87,7 +90,7 @@ def _compute_mx_scales(spec: BlockSpec, amax: Array) -> Array:
     code_exponent, fmt = math.frexp(spec.format.max_code)[1] - 1, get_float_format(E8M0)
     biased = jnp.clip(exponent - code_exponent, 0, fmt.max_finite_bits)
     biased = jnp.where(_is_finite(amax), biased, fmt.nan_bits)
-    return lax.bitcast_convert_type(biased.astype(jnp.uint8), E8M0)
+    return biased.astype(jnp.uint8)
 
 
 def _compute_two_level_scales(
@@ -157,7 +160,7 @@ def _compute_float_scale(
     exponent_offset = (exponent - _FLOAT32.bias) << _FLOAT32.mantissa_bits
     dividend = from_bits(amax - exponent_offset, FLOAT32)
     if addend is not None:
-        binade = lax.bitcast_convert_type(exponent.astype(jnp.uint8), E8M0)
+        binade = exponent.astype(jnp.uint8)
         dividend += divide_by_power_of_two(backend, from_bits(addend, FLOAT32), binade, False)
     quotient = backend.divide(backend, dividend, jnp.asarray(divisor, FLOAT32), False)
     bits = jnp.maximum(to_bits(quotient) + exponent_offset, _FLOAT32.min_normal_bits)

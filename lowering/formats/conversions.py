@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from ..xla_workarounds import prevent_excess_precision
 from .bits import copy_sign, from_bits, get_magnitude_bits, to_bits
-from .dtypes import FLOAT16, FLOAT32, FLOAT64
+from .dtypes import E8M0, FLOAT16, FLOAT32, FLOAT64
 from .float_format import FloatFormat, get_float_format
 
 _FLOAT32_FORMAT = get_float_format(FLOAT32)
@@ -32,7 +32,7 @@ def upcast_to_float32(x: Array, native_dtypes: Container[np.dtype] = (FLOAT16,))
     if shift := count_truncated_bits(fmt):
         return from_bits(to_bits(x).astype(jnp.int32) << shift, FLOAT32)
     if not fmt.is_signed:
-        return _decode_power_of_two(x, fmt)
+        return decode_power_of_two(x)
     return x if fmt.bit_width >= 32 else decode_minifloat(to_bits(x).astype(jnp.int32), fmt)
 
 
@@ -88,9 +88,10 @@ def decode_via_float16(bits: Array, fmt: FloatFormat) -> Array:
     )
 
 
-def _decode_power_of_two(x: Array, fmt: FloatFormat) -> Array:
+def decode_power_of_two(x: Array) -> Array:
+    """Returns the float32 value of `float8_e8m0fnu`, or of its bytes."""
     exponent = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32)
     # In float32, the least value (a subnormal) and NaN both have only the top mantissa bit set.
-    has_mantissa = (exponent == 0) | (exponent == fmt.nan_bits)
+    has_mantissa = (exponent == 0) | (exponent == get_float_format(E8M0).nan_bits)
     mantissa = jnp.where(has_mantissa, np.int32(_FLOAT32_FORMAT.min_normal_bits // 2), 0)
     return from_bits((exponent << _FLOAT32_FORMAT.mantissa_bits) | mantissa, FLOAT32)

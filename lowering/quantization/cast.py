@@ -19,7 +19,12 @@ from ..formats.float_format import FloatFormat, get_float_format
 from ..rounding.bitwise_kernels import RoundingBits, shift_right_rounded
 from ..rounding.rules import RoundingRule
 from ..specs import FloatSpec
-from ..xla_workarounds import clear_sign_bit, make_non_constant_nan, prevent_excess_precision
+from ..xla_workarounds import (
+    clear_sign_bit,
+    make_non_constant_nan,
+    prevent_excess_precision,
+    prevent_implicit_saturation,
+)
 
 
 def cast_to_float(backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
@@ -35,6 +40,8 @@ def cast_to_float(backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x
     is_native = x.dtype == FLOAT32 and spec.dtype in backend.native_conversion_dtypes
     if is_native and mode is RoundingMode.ROUND:
         clamped = jnp.clip(x, -fmt.max_finite, fmt.max_finite) if spec.saturate else x
+        if not spec.saturate and not fmt.has_infinity:
+            clamped = prevent_implicit_saturation(x, fmt)
         return prevent_excess_precision(prevent_excess_precision(clamped).astype(spec.dtype))
     if count_truncated_bits(fmt, get_float_format(x.dtype)):
         return _cast_by_shifting(backend, spec, rule, clamped)
@@ -107,7 +114,7 @@ def _encode_float(backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x
     if spec.rounding is RoundingMode.ROUND and fmt.has_negative_zero:
         code = _encode_nearest_magnitude(spec, x)
     elif _is_fixed_point_rounding(rule, x, fmt):
-        code = _encode_stochastic_magnitude(backend, spec, rule, x)
+        code = _encode_stochastic_magnitude(spec, rule, x)
     else:
         code = _encode_magnitude(spec, rule, x)
     sign = (to_bits(x) >> (source.bit_width - fmt.bit_width)) & fmt.sign_mask
@@ -146,17 +153,12 @@ def _is_fixed_point_rounding(rule: RoundingRule, x: Array, fmt: FloatFormat) -> 
     return rule.random_bits is not None and x.dtype == FLOAT32 and fmt.bit_width <= 8
 
 
-def _encode_stochastic_magnitude(
-    backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x: Array
-) -> Array:
+def _encode_stochastic_magnitude(spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
     """Rebiases `x`, so that its bits are the encoding as a fixed-point number, and adds noise."""
     source, fmt, magnitude = get_float_format(x.dtype), spec.format, _clamp_to_encodable(spec, x)
-    if backend.preserves_subnormals:
-        fixed_point = to_bits(magnitude * 2.0 ** (fmt.bias - source.bias))
-    else:  # the sum has the ULP of the lowest binade
-        subnormal = to_bits(magnitude + fmt.min_normal)
-        normal = to_bits(magnitude) + source.min_normal_bits
-        fixed_point = jnp.maximum(subnormal, normal) - source.encode_scalar(fmt.min_normal)
+    subnormal = to_bits(magnitude + fmt.min_normal)  # the sum has the ULP of the lowest binade
+    normal = to_bits(magnitude) + source.min_normal_bits
+    fixed_point = jnp.maximum(subnormal, normal) - source.encode_scalar(fmt.min_normal)
     assert rule.random_bits is not None
     shift = source.mantissa_bits - fmt.mantissa_bits
     return (fixed_point + ((1 << shift) - 1) - (rule.random_bits >> fmt.mantissa_bits)) >> shift

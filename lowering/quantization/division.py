@@ -1,8 +1,9 @@
 """Correctly rounded division by a step of any magnitude.
 
 `x` is float32 or float64, and `step` has its dtype and broadcasts to its shape. Zero over zero is
-zero. With `keep_nonzero`, a quotient does not underflow to zero: one below 2**-40, which matters
-only for being non-zero, may be returned larger than it is.
+zero. One prescale cannot serve both ends of the range, so `keeps_extremes` chooses. If it is true,
+a quotient neither underflows to zero nor overflows early, but one below 2**-40 may be returned
+larger than it is. If it is false, small quotients are exact, and one above 2**77 may overflow.
 """
 
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from jax import Array, lax
 
 from ..backends.config import BackendConfig
 from ..formats.bits import copy_sign, from_bits, get_magnitude_bits, get_sign_bit, to_bits
-from ..formats.conversions import upcast_to_float32
-from ..formats.dtypes import FLOAT32, FLOAT64, allow_64_bits
+from ..formats.conversions import decode_power_of_two
+from ..formats.dtypes import E8M0, FLOAT32, FLOAT64, allow_64_bits
 from ..formats.float_format import get_float_format
 from ..xla_workarounds import (
     clear_sign_bit,
@@ -28,45 +29,57 @@ from .prescaling import (
 )
 
 _MAX_ERROR_ULPS = 4
+_MAX_ACCURATE_DIVISOR = 2.0**111  # above it, a TPU before v6 is about 200 ULPs off
 
 
-def divide_prescaled(backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool) -> Array:
-    """For hardware with exact division. The quotient is never subnormal."""
-    return prevent_reciprocal_rewrite(*_normalize_operands(backend, x, step))
+def divide_prescaled(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
+    """For hardware with exact division."""
+    return prevent_reciprocal_rewrite(*_normalize_operands(backend, x, step, keeps_extremes))
 
 
-def divide_and_correct(backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool) -> Array:
-    """For hardware whose float32 division is approximate. The quotient is never subnormal."""
-    dividend, divisor = _normalize_operands(backend, x, step)
-    estimate = lax.div(dividend, divisor)
-    return correct_quotient(dividend, divisor, estimate) if x.dtype == FLOAT32 else estimate
+def divide_and_correct(
+    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
+) -> Array:
+    """For hardware whose float32 division is approximate."""
+    dividend, divisor = _normalize_operands(backend, x, step, keeps_extremes)
+    if x.dtype == FLOAT64:
+        return lax.div(dividend, divisor)
+    factor = jnp.where(clear_sign_bit(divisor) > _MAX_ACCURATE_DIVISOR, 2.0**-32, jnp.ones_like(x))
+    return correct_quotient(dividend, divisor, lax.div(dividend * factor, divisor * factor))
 
 
-def divide_in_float64(backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool) -> Array:
-    """For hardware that has fast float64 and preserves subnormals.
+def divide_in_float64(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
+    """For hardware that has fast float64."""
+    if x.dtype == FLOAT64:
+        return divide_prescaled(backend, x, step, keeps_extremes)
+    divisor, *terms = _compute_step_terms(step, keeps_extremes)
+    dividend = copy_sign(scale_magnitude(x, *backend.broadcast_terms(tuple(terms), x)), x)
+    return divide_natively_in_float64(backend, dividend, divisor, False)
+
+
+def divide_natively_in_float64(
+    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
+) -> Array:
+    """Where subnormals are preserved or absent.
 
     A quotient of 24-bit numbers is never within 2**-49 of a rounding boundary, so a product with
     the float64 reciprocal rounds to the same float32.
     """
-    if x.dtype == FLOAT64:
-        return divide_prescaled(backend, x, step, keep_nonzero)
+    if keeps_extremes:
+        return divide_in_float64(backend, x, step, keeps_extremes)
     with allow_64_bits():
         step = prevent_excess_precision(step).astype(FLOAT64)
         # The addend changes only a zero step, whose reciprocal is then huge but finite.
         reciprocal = 1 / copy_sign(clear_sign_bit(step) + 2.0**-500, step)
         product = prevent_excess_precision(x).astype(FLOAT64) * backend.broadcast(reciprocal, x)
-        quotient = product.astype(FLOAT32)
-        if not keep_nonzero:
-            return quotient
-        has_underflowed = (quotient == 0) & (product != 0)
-    return from_bits(to_bits(quotient) | has_underflowed.astype(jnp.int32), FLOAT32)
+        return product.astype(FLOAT32)
 
 
 def divide_by_power_of_two(
-    backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool
+    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
 ) -> Array:
-    """For a `step` of dtype `float8_e8m0fnu`, which needs only multiplications."""
-    fmt, step_format = get_float_format(x.dtype), get_float_format(step.dtype)
+    """For a `step` in `float8_e8m0fnu` or its bytes, which needs only multiplications."""
+    fmt, step_format = get_float_format(x.dtype), get_float_format(E8M0)
     biased = lax.bitcast_convert_type(step, jnp.uint8).astype(f"int{fmt.bit_width}")
     exponent = step_format.bias - biased  # of the reciprocal
 
@@ -86,29 +99,31 @@ def divide_by_power_of_two(
 
 
 def multiply_by_reciprocal(
-    backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool
+    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
 ) -> Array:
     """As `divide_by_power_of_two`, where subnormals are preserved or cannot matter."""
-    if keep_nonzero or x.dtype != FLOAT32:
-        return divide_by_power_of_two(backend, x, step, keep_nonzero)
+    if keeps_extremes or x.dtype != FLOAT32:
+        return divide_by_power_of_two(backend, x, step, keeps_extremes)
     # Negating the exponent leaves NaN, 255, unchanged modulo 256.
-    biased = 2 * get_float_format(step.dtype).bias - lax.bitcast_convert_type(
-        step, jnp.uint8
-    ).astype(jnp.int32)
-    reciprocal = upcast_to_float32(lax.bitcast_convert_type(biased.astype(jnp.uint8), step.dtype))
+    biased = 2 * get_float_format(E8M0).bias - lax.bitcast_convert_type(step, jnp.uint8).astype(
+        jnp.int32
+    )
+    reciprocal = decode_power_of_two(biased.astype(jnp.uint8))
     return prevent_excess_precision(x) * backend.broadcast_terms((reciprocal,), x)[0]
 
 
-def _compute_step_terms(step: Array) -> tuple[Array, ...]:
+def _compute_step_terms(step: Array, keeps_extremes: bool) -> tuple[Array, ...]:
     """Returns the divisor, then the `factor` and `scaled_ulp` that scale the dividend."""
     fmt = get_float_format(step.dtype)
-    prescaled = prescale_step(step)
+    prescaled = prescale_step(step, threshold=None if keeps_extremes else 1.0)
     exponent = get_prescale_exponent(step)
     # Unless the step is tiny, a lower limit on the dividend keeps quotients from underflowing.
     min_dividend_bits = (
         get_magnitude_bits(step) - (exponent + fmt.mantissa_bits) * fmt.min_normal_bits
     )
-    min_dividend = from_bits(min_dividend_bits, step.dtype)
+    min_dividend = (
+        from_bits(min_dividend_bits, step.dtype) if keeps_extremes else jnp.zeros_like(step)
+    )
     scaled_ulp = jnp.where(prescaled.is_tiny, get_prescaled_min_subnormal(step), min_dividend)
     # A zero step becomes the smallest normal divisor, for which any non-zero dividend overflows.
     scaled_ulp = jnp.where(get_magnitude_bits(step) == 0, 2.0**exponent, scaled_ulp)
@@ -116,9 +131,13 @@ def _compute_step_terms(step: Array) -> tuple[Array, ...]:
     return from_bits(divisor_bits | get_sign_bit(step), step.dtype), prescaled.prescale, scaled_ulp
 
 
-def _normalize_operands(backend: BackendConfig, x: Array, step: Array) -> tuple[Array, Array]:
-    """Returns a non-negative dividend and a divisor of the quotient's sign, neither subnormal."""
-    divisor, prescale, scaled_ulp = backend.broadcast_terms(_compute_step_terms(step), x)
+def _normalize_operands(
+    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
+) -> tuple[Array, Array]:
+    """Returns a non-negative dividend and a divisor of the quotient's sign."""
+    divisor, prescale, scaled_ulp = backend.broadcast_terms(
+        _compute_step_terms(step, keeps_extremes), x
+    )
     divisor = from_bits(to_bits(divisor) ^ get_sign_bit(x), x.dtype)
     return scale_magnitude(x, prescale, scaled_ulp), divisor
 

@@ -6,6 +6,7 @@ A `zero_point` has the shape of the codes, and comes from `clamp_zero_point`.
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from ...tiling.operations import DIRECTED_MODES
 from ..backends.config import BackendConfig
@@ -24,7 +25,7 @@ def clamp_zero_point(zero_point: Array, dtype: np.dtype) -> Array:
     own_range, code_range = get_integer_range(zero_point.dtype), get_integer_range(dtype)
     common_range = max(own_range[0], code_range[0]), min(own_range[1], code_range[1])
     if common_range != own_range:
-        zero_point = jnp.clip(zero_point, *map(zero_point.dtype.type, common_range))
+        zero_point = _clip(zero_point, *map(zero_point.dtype.type, common_range))
     return zero_point if get_bit_width(dtype) < 8 else zero_point.astype(dtype)
 
 
@@ -58,8 +59,7 @@ def encode_integer(
         code = jnp.where(is_large, large_code, code.astype(spec.dtype))
     if spec.bounds is None:
         return code
-    quant_min, quant_max = map(float, spec.bounds)
-    return jnp.where(code < quant_min, quant_min, jnp.where(code > quant_max, quant_max, code))
+    return _clip(code, *map(float, spec.bounds))
 
 
 def convert_with_magic_number(
@@ -105,6 +105,11 @@ def center_code(code: Array, zero_point: Array | None, dtype: np.dtype) -> tuple
     return jnp.where(code < zero_point, -distance.astype(dtype), distance.astype(dtype)), is_exact
 
 
+def _clip(x: Array, minimum: ArrayLike, maximum: ArrayLike) -> Array:
+    """Unlike `jnp.clip`, it keeps -0, and needs no unsigned minimum, which Mosaic lacks on TPU."""
+    return jnp.where(x < minimum, minimum, jnp.where(x > maximum, maximum, x))
+
+
 def _get_wider_dtype(*float_dtypes: np.dtype) -> np.dtype:
     return FLOAT64 if FLOAT64 in float_dtypes else FLOAT32
 
@@ -127,7 +132,7 @@ def _encode_wide_integer(
         # Distances within the dtype are unsigned, and wrap around to the correct code.
         unsigned = np.dtype(f"uint{get_bit_width(dtype)}")
         distance = convert_to_integer(backend, clear_sign_bit(rounded), unsigned)
-        downward = jnp.minimum(distance, (zero_point - dtype_min).astype(unsigned)).astype(dtype)
-        upward = jnp.minimum(distance, (dtype_max - zero_point).astype(unsigned)).astype(dtype)
+        downward = _clip(distance, 0, (zero_point - dtype_min).astype(unsigned)).astype(dtype)
+        upward = _clip(distance, 0, (dtype_max - zero_point).astype(unsigned)).astype(dtype)
         code = jnp.where(rounded < 0, zero_point - downward, zero_point + upward)
-    return jnp.clip(code, *map(dtype.type, spec.limits))
+    return _clip(code, *map(dtype.type, spec.limits))

@@ -86,9 +86,9 @@ def assume_ordinary_steps(backend: BackendConfig) -> BackendConfig:
     )
 
 
-def _divide_directly(backend: BackendConfig, x: Array, step: Array, keep_nonzero: bool) -> Array:
-    if keep_nonzero:
-        return divide_prescaled(backend, x, step, keep_nonzero)
+def _divide_directly(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
+    if keeps_extremes:
+        return divide_prescaled(backend, x, step, keeps_extremes)
     (divisor,) = backend.broadcast_terms((step,), x)
     return prevent_reciprocal_rewrite(x, divisor)
 

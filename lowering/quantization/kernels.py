@@ -9,8 +9,13 @@ from jax import Array
 from ...tiling.operations import RoundingMode
 from ..backends.config import BackendConfig
 from ..formats.bits import get_magic_number, to_bits
-from ..formats.conversions import decode_minifloat, decode_via_float16, upcast_to_float32
-from ..formats.dtypes import FLOAT64, get_compute_dtype, is_integer
+from ..formats.conversions import (
+    decode_minifloat,
+    decode_power_of_two,
+    decode_via_float16,
+    upcast_to_float32,
+)
+from ..formats.dtypes import E8M0, FLOAT64, get_compute_dtype, is_integer
 from ..formats.float_format import get_float_format
 from ..indexing import broadcast_like
 from ..rounding.rules import RoundingRule, identity
@@ -86,7 +91,13 @@ def compute_step_derivative(
     quotient = _divide_by_step(backend, spec, operands)
     centered_code, is_in_range = _round_and_clip(backend, spec, quotient)
     is_finite = _has_finite_factors(backend, spec, centered_code, quotient.step)
-    derivative = jnp.where(is_in_range, centered_code - quotient.value, centered_code)
+    value = quotient.value
+    if _needs_extremes(spec) and quotient.step is not None:  # a tiny quotient may be too large
+        x = upcast_to_float32(operands.x, backend.native_conversion_dtypes)
+        value = jnp.where(
+            clear_sign_bit(value) < 1, _divide(backend, x, quotient.step, False), value
+        )
+    derivative = jnp.where(is_in_range, centered_code - value, centered_code)
     return jnp.where(is_finite & (centered_code == centered_code), derivative, 0)
 
 
@@ -102,6 +113,8 @@ def select_rule(
 
 def convert_step(backend: BackendConfig, step: Array, dtype: np.dtype) -> Array:
     """Converts a step of any dtype to float32 or float64."""
+    if backend.has_encoded_steps:
+        step = decode_power_of_two(step)
     if is_integer(step.dtype):
         return step.astype(dtype)
     return cast_to_nearest(
@@ -118,20 +131,31 @@ def _divide_by_step(
     zero_point = _prepare_zero_point(backend, spec, zero_point, x)
     if step is None:
         return _Quotient(x, rule, None, zero_point)
-    keep_nonzero = spec.rounding in (RoundingMode.FLOOR, RoundingMode.CEIL, RoundingMode.ODD)
-    if _is_power_of_two(step):
-        quotient = backend.divide_by_power_of_two(backend, x, step, keep_nonzero)
-    else:
-        quotient = backend.divide(backend, x, convert_step(backend, step, x.dtype), keep_nonzero)
+    quotient = _divide(backend, x, step, _needs_extremes(spec))
     if isinstance(spec, IntegerSpec) and spec.fraction_bits:
         quotient *= 2**spec.fraction_bits
     return _Quotient(quotient, rule._replace(preprocess=identity), step, zero_point)
 
 
+def _needs_extremes(spec: QuantizationSpec) -> bool:
+    """Whether the code depends on a tiny quotient's being non-zero, or on a huge one's value."""
+    is_directed = spec.rounding in (RoundingMode.FLOOR, RoundingMode.CEIL, RoundingMode.ODD)
+    return is_directed or not spec.is_bounded
+
+
+def _divide(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
+    if _is_power_of_two(backend, step):
+        return backend.divide_by_power_of_two(backend, x, step, keeps_extremes)
+    return backend.divide(backend, x, convert_step(backend, step, x.dtype), keeps_extremes)
+
+
 def _multiply_by_step(
     backend: BackendConfig, spec: QuantizationSpec, code: Array, step: Array, dtype: np.dtype
 ) -> Array:
-    fmt, is_exact = get_float_format(dtype), isinstance(spec, IntegerSpec) or _is_power_of_two(step)
+    fmt, is_exact = (
+        get_float_format(dtype),
+        isinstance(spec, IntegerSpec) or _is_power_of_two(backend, step),
+    )
     code = code.astype(FLOAT64) if dtype == FLOAT64 else code
     if isinstance(spec, IntegerSpec) and spec.fraction_bits:
         code *= 2.0**-spec.fraction_bits
@@ -143,8 +167,8 @@ def _multiply_by_step(
     return cast_to_nearest(backend, product, dtype, saturate=fmt.bit_width <= 8)
 
 
-def _is_power_of_two(step: Array) -> bool:
-    return not is_integer(step.dtype) and get_float_format(step.dtype).mantissa_bits == 0
+def _is_power_of_two(backend: BackendConfig, step: Array) -> bool:
+    return backend.has_encoded_steps or step.dtype == E8M0
 
 
 def _prepare_zero_point(

@@ -19,9 +19,12 @@ class PrescaledStep(NamedTuple):
     is_tiny: Array
 
 
-def prescale_step(step: Array) -> PrescaledStep:
+def prescale_step(step: Array, threshold: float | None = None) -> PrescaledStep:
+    """A step is tiny below `threshold`, which by default is the inverse of the prescale."""
     factor = 2.0 ** get_prescale_exponent(step)
-    is_tiny = get_magnitude_bits(step) < get_float_format(step.dtype).encode_scalar(1 / factor)
+    is_tiny = get_magnitude_bits(step) < get_float_format(step.dtype).encode_scalar(
+        threshold or 1 / factor
+    )
     prescale = jnp.where(is_tiny, factor, jnp.ones_like(step))
     magnitude = scale_magnitude(step, prescale, get_prescaled_min_subnormal(step))
     return PrescaledStep(copy_sign(magnitude, step), prescale, is_tiny)

@@ -4,7 +4,8 @@ Let `below` and `above` be the floats nearest to the two multiples of `10**-deci
 If either equals `x`, its shortest decimal is such a multiple, so `x` is the result. Otherwise that
 decimal lies strictly between them, and only a tie needs more than the binary value of `x`.
 
-All arithmetic is in float64. A narrower `x` times `10**12` is exact there.
+`x * 10**decimals` must be exact. It is either a sum of two floats, or a narrower `x` is widened to
+float64.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from ..xla_workarounds import (
 
 # The largest exponents for which `10**n` times a float32, and `10**n` itself, are exact in float64.
 _MAX_FLOAT32_DECIMALS, _MAX_FLOAT64_DECIMALS = 12, 22
+_MAX_TWO_TERM_DECIMALS = 10  # `10**n` is exact in float32
 # `k / 10**n` is at least `2**-25 / 5**n` from a float32 rounding boundary, in relative terms. Up to
 # this `n`, that exceeds the error of a product with the reciprocal.
 _MAX_RECIPROCAL_DECIMALS = 10
@@ -66,11 +68,18 @@ def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int,
     if is_integral(x.dtype):
         return x
     value = upcast_to_float32(x, backend.native_conversion_dtypes)
-    magnitude = clear_sign_bit(value)
+    magnitude, precision = clear_sign_bit(value), get_float_format(value.dtype).mantissa_bits
+    is_widened = x.dtype != FLOAT64 and abs(decimals) > _MAX_TWO_TERM_DECIMALS
+    if (is_widened or x.dtype == FLOAT64) and not backend.has_float64:
+        raise ValueError(
+            f"decimals={decimals} of {x.dtype} needs float64, which this platform lacks; keep x "
+            f"within 32 bits, and abs(decimals) within {_MAX_TWO_TERM_DECIMALS}"
+        )
+    is_widened |= x.dtype == FLOAT32 and backend.has_float64  # there it is the faster method
 
     def to_nearest_float(multiple: Array) -> Array:
-        if decimals > (0 if x.dtype == FLOAT64 else _MAX_RECIPROCAL_DECIMALS):
-            unscaled = _divide_exactly(multiple, 10.0**decimals)
+        if decimals > (_MAX_RECIPROCAL_DECIMALS if is_widened else 0):
+            unscaled = _divide_exactly(backend, multiple, 10.0**decimals)
         else:
             unscaled = multiple * 10.0**-decimals
         if x.dtype == FLOAT32:  # it is never subnormal, so the hardware's conversion is exact
@@ -87,11 +96,11 @@ def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int,
         midpoint = integer_part + 0.5
         tie_integer = integer_part + 1 if mode is RoundingMode.ROUND_AWAY else jnp.rint(midpoint)
         # The midpoint is the shortest decimal if it identifies x, and no other decimal of its
-        # length is closer. From 2**52 on it is not a float64, but always identifies x.
+        # length is closer. From 2**precision on it is not a float, but always identifies x.
         is_closest = jnp.abs(midpoint_offset) <= unit / 20
         identifies_x = equals_x(to_nearest_float(midpoint))
-        if x.dtype == FLOAT64:
-            identifies_x |= integer_part >= 2.0**52
+        if not is_widened:
+            identifies_x |= integer_part >= 2.0**precision
         nearest = to_nearest_float(nearest_integer)
         tied = to_nearest_float(jnp.where(is_closest, tie_integer, nearest_integer))
         result = jnp.where(identifies_x & ~equals_x(nearest), tied, nearest)
@@ -107,54 +116,63 @@ def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int,
         is_away = is_away_by_mode.get(mode, jnp.bool(False))
         return jnp.where(equals_x(above) | (is_away & ~equals_x(below)), above, below)
 
-    with allow_64_bits():
-        scaled = (_scale_float64 if x.dtype == FLOAT64 else _scale_float32)(magnitude, decimals)
+    with allow_64_bits(is_widened):
+        scaled = (
+            _scale_in_float64(magnitude, decimals)
+            if is_widened
+            else _scale_in_two_terms(backend, magnitude, decimals)
+        )
         is_directed = mode in DIRECTED_MODES
         result = round_directed(scaled.integer_part) if is_directed else round_to_nearest(scaled)
-        if x.dtype == FLOAT64:  # there the multiples are denser than the floats, or have overflowed
-            result = select_bits(scaled.integer_part < 2.0**53, result, magnitude)
+        if not is_widened:  # there the multiples are denser than the floats, or have overflowed
+            result = select_bits(scaled.integer_part < 2.0 ** (precision + 1), result, magnitude)
     return downcast_exact(copy_sign(result, value), x.dtype, backend.native_conversion_dtypes)
 
 
-def _scale_float32(magnitude: Array, decimals: int) -> _ScaledValue:
+def _scale_in_float64(magnitude: Array, decimals: int) -> _ScaledValue:
     """For negative `decimals` the product is inexact, but only where `x` is a multiple or a tie."""
     scaled = magnitude.astype(FLOAT64) * 10.0**decimals
     integer_part = lax.floor(scaled)
     return _ScaledValue(integer_part, jnp.rint(scaled), scaled - (integer_part + 0.5))
 
 
-def _scale_float64(magnitude: Array, decimals: int) -> _ScaledValue:
+def _scale_in_two_terms(backend: BackendConfig, magnitude: Array, decimals: int) -> _ScaledValue:
     power = 10.0 ** abs(decimals)
     if decimals > 0:
         product, error = _multiply_exactly(magnitude, power)
         integer_part, unit = lax.floor(product), 1.0
         is_too_large = (product == integer_part) & (error < 0) & (integer_part > 0)
         offset = (
-            prevent_excess_precision(product - integer_part + is_too_large.astype(FLOAT64) - 0.5)
+            prevent_excess_precision(
+                product - integer_part + is_too_large.astype(magnitude.dtype) - 0.5
+            )
             + error
         )
     else:
-        integer_part, unit = lax.floor(_divide_exactly(magnitude, power)), power
+        integer_part, unit = lax.floor(_divide_exactly(backend, magnitude, power)), power
         product, error = _multiply_exactly(integer_part, power)
         remainder = magnitude - product - error
         is_too_large = remainder < 0
         offset = remainder + jnp.where(is_too_large, power / 2, -power / 2)
-    integer_part -= is_too_large.astype(FLOAT64)
+    integer_part -= is_too_large.astype(magnitude.dtype)
     nearest_integer = jnp.where(offset > 0, integer_part + 1, integer_part)
     return _ScaledValue(integer_part, nearest_integer, offset, unit)
 
 
 def _multiply_exactly(x: Array, constant: float) -> tuple[Array, Array]:
-    """Dekker's product: returns the rounded product and its error, from halves of 26 bits."""
-    low_bit_count = (get_float_format(FLOAT64).mantissa_bits + 2) // 2
+    """Dekker's product: returns the rounded product and its error, from half-length factors."""
+    low_bit_count = (get_float_format(x.dtype).mantissa_bits + 2) // 2
     half, mask = 1 << (low_bit_count - 1), -(1 << low_bit_count)
-    x_high = from_bits((to_bits(x) + half) & mask, FLOAT64)
-    constant_high = float(((np.array(constant).view(np.int64) + half) & mask).view(FLOAT64))
+    x_high = from_bits((to_bits(x) + half) & mask, x.dtype)
+    constant_bits = np.array(constant, x.dtype).view(to_bits(x).dtype)
+    constant_high = float(((constant_bits + half) & mask).view(x.dtype))
     x_low, constant_low = x - x_high, constant - constant_high
     product = prevent_fma_contraction(x * constant)
     error = x_high * constant_high - product + x_high * constant_low + x_low * constant_high
     return product, error + x_low * constant_low
 
 
-def _divide_exactly(x: Array, constant: float) -> Array:
+def _divide_exactly(backend: BackendConfig, x: Array, constant: float) -> Array:
+    if x.dtype == FLOAT32:
+        return backend.divide(backend, x, jnp.float32(constant), False)
     return prevent_reciprocal_rewrite(x, jnp.full_like(x, constant))

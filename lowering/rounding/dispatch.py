@@ -10,7 +10,7 @@ from jax import Array, lax
 from ...tiling.operations import Op, RoundingMode
 from ..backends.config import BackendConfig
 from ..formats.bits import canonicalize_negative_zero, from_bits, to_bits
-from ..formats.conversions import downcast_exact, upcast_to_float32
+from ..formats.conversions import count_truncated_bits, downcast_exact, upcast_to_float32
 from ..formats.dtypes import is_integral
 from ..formats.float_format import FloatFormat, get_float_format
 from . import bitwise_kernels, float_kernels
@@ -65,7 +65,9 @@ def _select_kernels(backend: BackendConfig, op: Op, x: Array) -> OpKernels:
     if op in NON_ROUNDING_KERNELS:
         return NON_ROUNDING_KERNELS[op]
     rule = backend.rules[RoundingMode(op)]
-    if x.dtype in backend.native_conversion_dtypes:
+    if x.dtype in backend.native_conversion_dtypes and not count_truncated_bits(
+        get_float_format(x.dtype)
+    ):
         rule = rule._replace(preprocess=rule.preprocess_float16)
     bitwise_impl = functools.partial(bitwise_kernels.round_to_integral, rule.threshold)
     return OpKernels(lambda floor, x: rule.round_to_integral(x), bitwise_impl)
