@@ -64,9 +64,9 @@ def clamp_negative_subnormals(x: Array) -> Array:
 
 def clamp_positive_subnormals(x: Array) -> Array:
     fmt = get_float_format(x.dtype)
-    # With the sign flipped, the positive subnormals are those smallest encodings.
-    flipped = _clamp_nonzero_bits(to_bits(x) + fmt.sign_mask, fmt.sign_mask + fmt.min_normal_bits)
-    return from_bits(flipped + fmt.sign_mask, x.dtype)
+    # As unsigned integers, the positive subnormals are the smallest encodings after +0.
+    unsigned = lax.bitcast_convert_type(x, f"uint{fmt.bit_width}")
+    return lax.bitcast_convert_type(_clamp_nonzero_bits(unsigned, fmt.min_normal_bits), x.dtype)
 
 
 def clamp_subnormals(x: Array) -> Array:
@@ -75,4 +75,5 @@ def clamp_subnormals(x: Array) -> Array:
 
 def _clamp_nonzero_bits(bits: Array, minimum: int) -> Array:
     """`max(bits, minimum)`, except that the dtype's minimum, a zero, wraps around and is kept."""
-    return jnp.maximum(bits - 1, minimum - 1) + 1
+    # A select, because Mosaic has no unsigned maximum on TPU.
+    return jnp.where(bits - 1 < minimum - 1, minimum - 1, bits - 1) + 1
