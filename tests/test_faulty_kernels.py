@@ -90,7 +90,7 @@ LAYOUT_FAULTS = {
     ),
     "off by one": (
         lambda t: {"length": t.length - 1},
-        "cores 0 to 39, the last element of nearly every tile",
+        "cores 0 to 39, the last element of (each|nearly every) tile",
     ),
     "bytes as elements": (
         lambda t: {"length": t.length // 2},

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from ..tiling import TargetLike
-from .arrays import Array, upcast_to_native, view_as_uint
+from .arrays import Array, is_integer, upcast_to_native, view_as_uint
 from .comparison import find_differing_indices
 from .oracle import reference, value_is_unspecified
 
@@ -20,6 +21,7 @@ class KernelSpec:
         to: The dtype whose values the kernel rounds into, or None if it rounds to integers.
         compute_expected: Returns the target's result, or C's if there is no target.
         is_unspecified: Marks the inputs whose value the target leaves unspecified.
+        accepts_either_saturation: Whether a target's saturation mode matters, and is not stated.
     """
 
     def __init__(
@@ -39,9 +41,16 @@ class KernelSpec:
         rounds_to_integer = target is not None and to is not None and to == dtype
         self.to, self.saturate = (None, None) if rounds_to_integer else (to, saturate)
         self.compute_expected = _build_lookup_table(compute_on_target, dtype)
-        self._ieee_reference = _build_lookup_table(
-            functools.partial(compute, to=self.to, saturate=self.saturate), dtype
-        )
+        alternatives = [functools.partial(compute, to=self.to, saturate=self.saturate)]
+        is_to_float = self.to is not None and not is_integer(self.to)
+        self.accepts_either_saturation = target is not None and is_to_float and saturate is None
+        if self.accepts_either_saturation and to != ml_dtypes.float4_e2m1fn:
+            alternatives = [
+                functools.partial(compute, to=to, saturate=False),
+                functools.partial(compute, to=to, saturate=True),
+                functools.partial(compute_on_target, saturate=True),  # NaN becomes 0
+            ]
+        self._alternatives = [_build_lookup_table(fn, dtype) for fn in alternatives]
         self.is_unspecified: ArrayFn = functools.partial(np.zeros_like, dtype=bool)
         if target is not None or saturate is False:
             self.is_unspecified = _build_lookup_table(
@@ -49,20 +58,26 @@ class KernelSpec:
             )
 
     @np.errstate(all="ignore")
+    def is_omitted(self, x: Array) -> Array:
+        """Marks the inputs that have no single expected result for `golden` to write."""
+        if self.to is None or not self.accepts_either_saturation:
+            return self.is_unspecified(x)
+        is_in_range = np.abs(upcast_to_native(x)) <= float(ml_dtypes.finfo(self.to).max)
+        return np.asarray(self.is_unspecified(x) | ~is_in_range)
+
+    @np.errstate(all="ignore")
     def find_mismatches(self, x: Array, actual: Array, expected: Array | None = None) -> Array:
         """Returns the indices of the mismatching elements of `actual`."""
         candidates = find_differing_indices(
             actual, self.compute_expected(x) if expected is None else expected
         )
-        if self.target is None or not len(candidates):
-            return np.asarray(candidates[~self.is_unspecified(x[candidates])])
-        x, actual = x[candidates], actual[candidates]
-        ieee_reference = self._ieee_reference(x)
-        is_mismatch = np.zeros(len(x), bool)
-        is_mismatch[find_differing_indices(actual, ieee_reference)] = True
-        # No target guarantees the -0 of C.
-        is_positive_zero = (view_as_uint(actual) == 0) & (upcast_to_native(ieee_reference) == 0)
-        return np.asarray(candidates[is_mismatch & ~is_positive_zero & ~self.is_unspecified(x)])
+        for compute in self._alternatives if self.target is not None and len(candidates) else ():
+            alternative, values = compute(x[candidates]), actual[candidates]
+            # No target guarantees the -0 of C.
+            is_positive_zero = (view_as_uint(values) == 0) & (upcast_to_native(alternative) == 0)
+            differing = find_differing_indices(values, alternative)
+            candidates = candidates[differing[~is_positive_zero[differing]]]
+        return np.asarray(candidates[~self.is_unspecified(x[candidates])])
 
     def to_result_dtype(self, values: Array) -> Array:
         """Converts `values` to the dtype of the results."""

@@ -105,9 +105,8 @@ def value_is_unspecified(
     if depends_on_subnormals and ml_dtypes.finfo(x.dtype).nexp >= 8:
         unspecified |= is_subnormal(x)
     if to is not None:
-        if is_to_float and saturate is None:  # the saturation mode decides these
-            unspecified |= ~(magnitude <= float(ml_dtypes.finfo(to).max))
-    elif (chain := find_target(target, op).chain) is Chain.V200 and op != Op.SIGN:
+        return unspecified
+    if (chain := find_target(target, op).chain) is Chain.V200 and op != Op.SIGN:
         unspecified |= ~(magnitude < INT32_LIMIT)
     elif x.dtype == np.float16 and chain is not Chain.DIRECT:
         unspecified |= ~np.isfinite(magnitude)
