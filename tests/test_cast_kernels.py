@@ -17,13 +17,13 @@ INPUT, GOLDEN = "data/input/input_x.bin", "data/output/golden.bin"
 def verify_kernel(cli):
     """Runs `kernel` on the data of `golden`, and returns the JSON of `verify`."""
 
-    def run(op, dtype, options, kernel, size=3000):
+    def run(op, dtype, options, kernel, size=3000, tiling_options=""):
         options = f"--dtype {dtype} --shape {size} {options}"
         assert cli(f"golden {op} --out data {options}")[0] == 0
         assert cli(f"verify {op} {INPUT} {GOLDEN} {options}")[0] == 0
         with np.errstate(all="ignore"):
             kernel(np.fromfile(INPUT, dtype)).tofile("y.bin")
-        status, out, _ = cli(f"verify {op} {INPUT} y.bin --json {options}")
+        status, out, _ = cli(f"verify {op} {INPUT} y.bin --json {options} {tiling_options}")
         fields = json.loads(out)
         assert status == (0 if fields["ok"] else 1)
         return fields
@@ -249,3 +249,44 @@ def test_verify_locates_a_fault_on_the_plan_of_the_cast(verify_kernel, cli):
         verify_kernel("round", "float16", options, drop_one_tile, size)["place"]
         == "core 3, all of tile 0"
     )
+
+
+def test_ignored_count_of_a_cast_is_an_overrun(verify_kernel):
+    kernel = functools.partial(reference, "round", to="int8")
+    fields = verify_kernel("rint", "float16", "--to int8 --target A2 --count 1001", kernel)
+    assert (fields["fault"], fields["runs"][0]["start"]) == ("overrun", 1001)
+
+
+def test_int64_that_saturates_at_int32_is_narrowed(verify_kernel):
+    fields = verify_kernel(
+        "rint", "float32", "--to int64", lambda x: reference("round", x, to="int32").astype("int64")
+    )
+    assert fields["fault"] == "narrowed"
+
+
+@pytest.mark.parametrize(
+    ("length", "fault", "hint_count"), [(0, None, 0), (3, None, 1), (6, "overrun", 0)]
+)
+def test_results_past_the_count_are_an_overrun_unless_chance_explains_them(
+    verify_kernel, length, fault, hint_count
+):
+    def kernel(x):
+        y, stop = reference("round", x, to="int4").view("uint8"), 1002 + length
+        y[stop + 1 :] = np.random.default_rng(0).integers(16, size=len(y) - stop - 1)
+        y[stop] = 0
+        return y
+
+    fields = verify_kernel("rint", "float16", "--to int4 --target A2 --count 1002", kernel)
+    assert (fields["fault"], len(fields["hints"])) == (fault, hint_count)
+
+
+def test_unwritten_end_of_each_tile_may_include_the_padding(verify_kernel):
+    size, tile = 40 * 2048 - 25, 1024
+
+    def kernel(x):
+        return reference("round", x, to="uint8") * (np.arange(size) % tile < tile - 32)
+
+    fields = verify_kernel(
+        "rint", "float16", "--to uint8 --target A2", kernel, size, f"--tile {tile}"
+    )
+    assert fields["place"] == "cores 0 to 39, the last 32 elements of each tile"

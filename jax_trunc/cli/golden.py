@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import console
 from ..testing.arrays import BLOCK_LENGTH, Array, iter_block_slices, pack_nibbles
+from ..testing.coverage import Coverage
 from ..testing.inputs import generate_test_inputs
 from ..testing.kernel_spec import KernelSpec
 from . import reading, writing
@@ -37,10 +38,11 @@ def run(args: Namespace) -> int:
 
     itemsizes = {"input": dtype.itemsize, "golden": spec.result_dtype.itemsize}
     byte_count = size * sum(itemsizes[name] for name in written_paths)
-    remaining, unspecified = count, 0
+    remaining, unspecified, coverage = count, 0, Coverage(spec)
     with writing.write_atomically(args.out, list(written_paths.values()), byte_count) as files:
         for x in console.track_progress(blocks, -(-size // BLOCK_LENGTH), "Writing"):
             head, rest = x[:remaining], x[remaining:]
+            coverage.add(head)
             unspecified += int(np.count_nonzero(spec.is_unspecified(head)))
             if args.to is not None:
                 rest = np.zeros(len(rest) * args.to.itemsize, np.uint8).view(args.to)
@@ -58,11 +60,15 @@ def run(args: Namespace) -> int:
         fields = {"op": op, "dtype": dtype.name, "total": size, "count": count}
         names = {name: str(path) for name, path in paths.items()}
         to = None if args.to is None else args.to.name
-        console.print_json(fields | names | {"unspecified": unspecified, "to": to})
+        covered = {"unspecified": unspecified, "to": to, "coverage": coverage.to_fields()}
+        console.print_json(fields | names | covered)
         return 0
     destination = "" if args.to is None else f" to {args.to}"
     console.print_lines(f"{op} of {count:,} of {size:,} {dtype} elements{destination}")
     console.print_lines(*(f"Wrote {console.quote_path(path)}" for path in written_paths.values()))
+    console.print_lines(str(coverage))
+    if spec.accepts_either_saturation and not source:
+        console.print_lines("It omits overflow, infinity and NaN: pass --saturate or --no-saturate")
     if unspecified:
         console.print_lines(
             f"{unspecified:,} inputs are unspecified on this target; verify skips them."

@@ -10,9 +10,11 @@ import numpy as np
 from .. import console, tiling
 from ..console import quote_path
 from ..testing import Report
-from ..testing.arrays import Array
+from ..testing.arrays import BLOCK_LENGTH, Array
 from ..testing.comparison import format_decimal, format_hex
+from ..testing.coverage import Coverage
 from ..testing.diagnosis.mismatch_runs import MismatchRuns
+from ..testing.diagnosis.overrun import count_leading_results
 from ..testing.diagnosis.tile_summary import TileMismatchSummary
 from ..testing.diagnosis.usage_hints import generate_hints
 from ..testing.kernel_spec import KernelSpec
@@ -43,8 +45,15 @@ def run(args: Namespace) -> int:
     def track_blocks(blocks: list[slice]) -> Iterator[slice]:
         return iter(console.track_progress(blocks, len(blocks), "Verifying"))
 
+    coverage = Coverage(spec)
     report = verify_output(
-        spec, source, result, count, on_mismatch=on_mismatch, progress=track_blocks
+        spec,
+        source,
+        result,
+        count,
+        on_mismatch=on_mismatch,
+        on_inputs=coverage.add,
+        progress=track_blocks,
     )
     if report and report.not_judged == report.total:
         reason = f"{args.target} leaves every input unspecified" if count else "--count is 0"
@@ -52,6 +61,12 @@ def run(args: Namespace) -> int:
     location = tile_summary.describe(spec, source, result) if tile_summary and not report else None
     is_raw = not (source.offset or result.offset)
     hints = [] if report else list(generate_hints(spec, source, result, report, is_raw=is_raw))
+    past = slice(count, min(count + BLOCK_LENGTH, len(source)))
+    if report and (result_count := count_leading_results(spec, source[past], result[past])):
+        hints.append(
+            f"The output also has {result_count} of its own results just past --count. Chance "
+            "could explain so few: to rule out an overrun, zero the output buffer first."
+        )
     may_be_packed = reading.is_4_bit(result.dtype) and not result.is_packed
     if (
         not report
@@ -75,13 +90,14 @@ def run(args: Namespace) -> int:
             "map": runs.format_map(),
             "place": location,
             "hints": hints,
+            "coverage": coverage.to_fields(),
         }
         console.print_json(fields | serialize_report(report) | location_fields)
         return 0 if report else 1
     verdict, style = ("PASS", "bold green") if report else ("FAIL", "bold red")
     destination = "" if args.to is None else f" to {args.to}"
     console.print_lines(f"{verdict}: {op} of {source.dtype}{destination}", style=style)
-    _print_wrapped(*report.format_summary(), *hints)
+    _print_wrapped(*report.format_summary(), str(coverage), *hints)
     if past_count := len(source) - count:
         console.print_lines(
             f"{past_count:,} elements past --count were checked only for an overrun"

@@ -20,12 +20,14 @@ def verify_output(
     count: int,
     *,
     on_mismatch: Callable[[Array], None] = lambda indices: None,
+    on_inputs: Callable[[Array], None] = lambda x: None,
     progress: Callable[[list[slice]], Iterable[slice]] = iter,
 ) -> Report:
     """Reports on the first `count` outputs, and on any later ones that were rounded nevertheless.
 
     Args:
         on_mismatch: Receives each block's mismatching indices, in order.
+        on_inputs: Receives each block of the first `count` inputs.
         progress: Wraps the iteration over the blocks.
     """
     report, classifier = Report(), FaultClassifier(spec, inputs, outputs, count)
@@ -35,6 +37,7 @@ def verify_output(
         if block.start < count:
             expected = spec.compute_expected(x)
             mismatches = spec.find_mismatches(x, actual, expected)
+            on_inputs(x)
             not_judged = int(np.count_nonzero(spec.is_unspecified(x)))
             part = build_report(mismatches, actual, expected, x)
             report = report.merge_report(dataclasses.replace(part, not_judged=not_judged))

@@ -107,7 +107,8 @@ def _iter_saturation_models(spec: KernelSpec) -> Iterator[FaultModel]:
     yield cause, other
     if saturates and is_integer(to):  # kernels differ in the low bits of an infinity
         yield cause, lambda x: other(np.where(np.isinf(x), np.zeros_like(x), x))
-        yield cause, lambda x: reference(spec.op, x, to=np.int32).astype(to)
+        if to.itemsize < 4:
+            yield cause, lambda x: reference(spec.op, x, to=np.int32).astype(to)
 
 
 def _iter_flush_models(spec: KernelSpec) -> Iterator[FaultModel]:

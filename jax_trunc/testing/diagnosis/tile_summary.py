@@ -26,7 +26,7 @@ class TileMismatchSummary:
     def __init__(self, groups: tuple[CoreGroup, CoreGroup], tile_length: int, size: int) -> None:
         lengths = [group.length for group in groups for _ in range(group.cores)]
         self._core_edges = np.minimum(list(itertools.accumulate(lengths, initial=0)), size)
-        self._tile_length = tile_length
+        self._tile_length, self._padding = tile_length, sum(lengths) - size
         self._cores: set[int] = set()
         self._first_index = self._mismatch_count = self._affected_tile_count = 0
         self._spanned_count = 0  # elements from each tile's first mismatch to its last
@@ -83,7 +83,9 @@ class TileMismatchSummary:
         }
         # A tile that is affected up to its boundary is merely too short for a longer fault.
         measures["inner_prefix_length"] = (last + 1 - start)[stop - 1 - last >= MIN_RUN_GAP]
-        measures["inner_suffix_length"] = (stop - first)[first - start >= MIN_RUN_GAP]
+        # The kernel's last tile may include the padding, in which a fault does not show.
+        padded_stop = stop + self._padding * (stop == self._core_edges[-1])
+        measures["inner_suffix_length"] = (padded_stop - first)[first - start >= MIN_RUN_GAP]
         for name, values in measures.items():
             if len(values):
                 low, high = self._ranges.get(name, (values.min(), values.max()))
@@ -148,6 +150,8 @@ class TileMismatchSummary:
 def _estimate_chance_rate(spec: KernelSpec, x: Array, actual: Array) -> float:
     """Returns how often a value like those of the mismatches is the expected one."""
     mismatches = spec.find_mismatches(x, actual)
+    if not len(mismatches):  # an overrun, which shows wherever the result is not zero
+        return 1 - len(spec.find_mismatches(x, np.zeros_like(actual))) / len(x)
     is_input = (
         x.dtype == actual.dtype and (view_as_uint(x) == view_as_uint(actual))[mismatches].all()
     )
