@@ -164,28 +164,19 @@ def _bind_quantization(
     primitive: Primitive, spec: BlockSpec, x: Array, tensor_scale: Array | None, key: Array | None
 ) -> Array:
     operands = {"x": x, "tensor_scale": tensor_scale, "key_data": get_key_data(spec.rounding, key)}
-    return bind_named(primitive, operands, spec=spec, batch_rank=0)
+    return bind_named(primitive, operands, spec=spec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _quantize_blocks(
     format: str, spec: BlockSpec, x: Array, tensor_scale: Array | None, key: Array | None
 ) -> QuantizedArray:
-    data, scales, *others = _bind_quantization(quantize_blocks_p, spec, x, tensor_scale, key)
-    if spec.format.has_tensor_scale and tensor_scale is None:
-        tensor_scale = others[0]
-    elif tensor_scale is not None:  # the primitive's result would vary wherever x does
-        tensor_scale, _ = replace_invalid_tensor_scale(tensor_scale)
-    zero_points = others[0] if spec.format.has_zero_points else None
+    results = _bind_quantization(quantize_blocks_p, spec, x, tensor_scale, key)
+    arrays = dict(zip(spec.format.array_names, results, strict=True))
+    if tensor_scale is not None:  # in shard_map, the primitive's result varies wherever x does
+        arrays["tensor_scale"], _ = replace_invalid_tensor_scale(tensor_scale)
     return QuantizedArray(
-        data,
-        scales,
-        format,
-        block_shape=spec.block_shape,
-        zero_points=zero_points,
-        tensor_scale=tensor_scale,
-        shape=x.shape,
-        dtype=x.dtype,
+        **arrays, format=format, block_shape=spec.block_shape, shape=x.shape, dtype=x.dtype
     )
 
 

@@ -1,92 +1,86 @@
-"""Rounds 64-bit NumPy and Python values in a 32-bit program, before JAX can downcast them."""
+"""Rounds 64-bit NumPy and Python values in a 32-bit program, before JAX can downcast them.
 
-import contextlib
-from collections.abc import Callable, Iterator
+They all take one route, `apply_in_64_bits`, which yields a 32-bit result.
+"""
+
+import functools
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from ._primitives.cast import cast_p
 from ._primitives.quantize import quantize_p
-from ._primitives.rounding import PRIMITIVES, check_dst_aval
-from ._validation import convert_weak_scalar
+from ._primitives.rounding import PRIMITIVES
 from .lowering.formats.dtypes import FLOAT32, FLOAT64, allow_64_bits, is_integer
-from .lowering.formats.host_arrays import downcast_checked
-from .lowering.indexing import make_prefix_mask
+from .lowering.formats.host_arrays import check_float32_range, downcast_checked
 from .lowering.specs import FloatSpec, IntegerSpec
 from .tiling.operations import Op, RoundingMode
-
-
-@contextlib.contextmanager
-def _evaluate_in_64_bits() -> Iterator[None]:
-    """On the CPU, since an accelerator may only emulate float64."""
-    with jax.ensure_compile_time_eval(), jax.default_device("cpu"), allow_64_bits():
-        yield
 
 
 def is_float64_without_x64(x: ArrayLike) -> bool:
     return not jax.enable_x64.value and getattr(x, "dtype", type(x)) in (FLOAT64, float)
 
 
-def downcast_result(values: ArrayLike) -> np.ndarray:
-    """Converts to 32 bits, to nearest. Raises if that overflows, or changes an integer."""
-    values = np.asarray(values)
-    dtype = np.dtype(f"{values.dtype.kind}4")
-    return downcast_checked("the result", values, dtype, allow_underflow=True)
+def apply_in_64_bits(fn: Callable[..., Array], x: Array | np.ndarray, *operands: object) -> Array:
+    """Calls `fn` on all the bits of `x`. Unless an operand is traced, the result is concrete."""
+    if x.dtype.itemsize < 8 or isinstance(x, jax.core.Tracer):
+        return fn(x, *operands)
+    with jax.ensure_compile_time_eval(), allow_64_bits():
+        return fn(x, *operands)
 
 
-def downcast_codes(codes: ArrayLike) -> np.ndarray:
-    codes = np.asarray(codes)
-    dtype = jax.dtypes.canonicalize_dtype(codes.dtype)
-    return codes if dtype == codes.dtype else downcast_checked("codes", codes, dtype)
-
-
-def round_before_downcast(op: Op, x: ArrayLike) -> np.ndarray:
-    """Returns a 32-bit stand-in for `x`, on which `op` yields the result for `x`, rounded once."""
-    x = np.asarray(x)
-    with _evaluate_in_64_bits():
-        exact = np.asarray(PRIMITIVES[op].bind(x))
-        nearest = downcast_result(exact)
-        if is_integer(x.dtype) or op is Op.SIGN:
-            return nearest
-        if op is Op.FRAC:  # an integer stays one, as targets treat it differently from zero
-            spec = FloatSpec.from_dtype(FLOAT32, RoundingMode.TRUNC, saturate=False)
-            return np.asarray(
-                cast_p.bind(np.where(exact == 0, x, exact), operand_names=("x",), spec=spec)
-            )
-        codes = IntegerSpec(FLOAT32, RoundingMode(op), bounds=None)
-        directed = np.asarray(
-            quantize_p.bind(x, operand_names=("x",), spec=codes, straight_through=False)
+@np.errstate(all="ignore")
+def check_overflow(result: Array, x: ArrayLike, step: ArrayLike | None = None) -> None:
+    """Raises if a float32 `result` saturated or overflowed. If it is traced, `x` is checked."""
+    if isinstance(result, jax.core.Tracer):
+        return check_float32_range("x", x)
+    magnitude, x = np.abs(np.asarray(result)), np.broadcast_to(np.asarray(x), result.shape)
+    is_lost = (magnitude >= np.finfo(FLOAT32).max) & np.isfinite(x)
+    is_lost &= np.isinf(magnitude) | (magnitude != np.abs(x.astype(FLOAT32)))
+    if (is_lost := is_lost & (step is None or np.asarray(step) != 0)).any():
+        raise ValueError(
+            f"float32 cannot represent the result for {x[is_lost][0]}; enable jax_enable_x64"
         )
-    if (overflows := np.isinf(directed) & np.isfinite(x)).any():
-        raise ValueError(f"float32 cannot represent {op}({x[overflows][0]}); enable jax_enable_x64")
-    return directed
 
 
-def round_decimals_before_downcast(
-    op: Op, x: ArrayLike, decimals: int, count: ArrayLike | None, dst: ArrayLike | None
-) -> Array:
-    """The result is converted to nearest, so that it still prints as its decimal.
+def downcast(name: str, values: ArrayLike) -> np.ndarray:
+    """Converts to JAX's dtype, to nearest. Raises if that overflows, or changes an integer."""
+    values = np.asarray(values)
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    if dtype == values.dtype:
+        return values
+    return downcast_checked(name, values, dtype, allow_underflow=True)
 
-    It cannot stand in for `x`, since float32 accepts fewer `decimals`.
-    """
-    with _evaluate_in_64_bits():
-        exact = np.asarray(PRIMITIVES[op].bind(np.asarray(x), decimals=decimals))
-    rounded = downcast_result(exact)
-    _check_printed_decimals(
-        exact.ravel()[: count if isinstance(count, np.integer) else None], decimals
-    )
-    result = jnp.asarray(rounded.item() if type(x) is float else rounded)
-    if dst is not None:
-        dst = convert_weak_scalar(dst, result.dtype)
-        check_dst_aval(jax.typeof(dst), jax.typeof(result))
-    if count is None:
-        return result
-    passthrough = jnp.full_like(result, downcast_result(x) if dst is None else dst)
-    return lax.select(make_prefix_mask(result, jnp.asarray(count)), result, passthrough)
+
+def round_host_value(op: Op, x: ArrayLike, decimals: int, count: np.integer | None) -> np.ndarray:
+    """Returns the 32-bit result of `op`, rounded once. A second `op` leaves it unchanged."""
+    x = np.asarray(x)
+    with jax.default_device("cpu"):  # an accelerator may only emulate float64
+        result = apply_in_64_bits(functools.partial(_bind_rounding, op, decimals), x)
+    if result.dtype == FLOAT32 and op is not Op.FRAC:
+        check_overflow(result, x)
+    narrowed = downcast("the result", result)
+    if decimals:
+        _check_printed_decimals(np.asarray(result).ravel()[:count], decimals)
+    return narrowed
+
+
+def _bind_rounding(op: Op, decimals: int, x: np.ndarray) -> Array:
+    """Where nearest is not the direction of `op`, the primitive narrows the result itself."""
+    result: Array
+    if decimals or is_integer(x.dtype) or op is Op.SIGN:
+        result = PRIMITIVES[op].bind(x, decimals=decimals)
+    elif op is Op.FRAC:  # an integer stays one, as targets treat it differently from zero
+        fraction = np.asarray(PRIMITIVES[op].bind(x))
+        spec = FloatSpec.from_dtype(FLOAT32, RoundingMode.TRUNC, saturate=False)
+        result = cast_p.bind(np.where(fraction == 0, x, fraction), operand_names=("x",), spec=spec)
+    else:
+        codes = IntegerSpec(FLOAT32, RoundingMode(op), bounds=None)
+        result = quantize_p.bind(x, operand_names=("x",), spec=codes, straight_through=False)
+    return result
 
 
 def _check_printed_decimals(exact: np.ndarray, decimals: int) -> None:
@@ -98,13 +92,3 @@ def _check_printed_decimals(exact: np.ndarray, decimals: int) -> None:
             f"float32 would turn the result {long_results[differs][0]} into {printed[differs][0]}; "
             "enable jax_enable_x64, or reduce decimals"
         )
-
-
-def check_float32_range(
-    fn: Callable[..., Array], x: ArrayLike, *operands: ArrayLike | None
-) -> None:
-    """Raises if the float64 result of `fn` overflows float32. If it is traced, `x` is checked."""
-    if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
-        with _evaluate_in_64_bits():
-            x = fn(x, *operands)
-    downcast_result(x)

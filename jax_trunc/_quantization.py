@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike, DTypeLike
 
-from . import _host_values
+from ._host_values import apply_in_64_bits, check_overflow, downcast, is_float64_without_x64
 from ._primitives.cast import cast_p
 from ._primitives.dequantize import dequantize_p
 from ._primitives.elementwise import bind_operands
@@ -17,7 +17,7 @@ from ._primitives.fake_cast import fake_cast_p
 from ._primitives.fake_quantize import fake_quantize_p
 from ._primitives.quantize import quantize_p
 from ._validation import as_array, as_float_array
-from .lowering.formats.dtypes import FLOAT32, FLOAT64, allow_64_bits, can_carry_tangent
+from .lowering.formats.dtypes import FLOAT32, can_carry_tangent
 from .lowering.formats.float_format import FloatFormat
 from .lowering.quantization.operands import (
     canonicalize_step,
@@ -73,7 +73,9 @@ def cast(
         [0.28125, 448.0]
     """
     spec = make_cast_spec(dtype, rounding, saturate)
-    return _call(_get_jitted_function(cast_p, spec), as_float_array("cast", x), None, None, key)
+    return apply_in_64_bits(
+        _get_jitted_function(cast_p, spec), as_float_array("cast", x), None, None, key
+    )
 
 
 def fake_cast(
@@ -106,9 +108,9 @@ def fake_cast(
         Array([3.125e-01, 4.480e+02], dtype=float32)
     """
     x = as_float_array("fake_cast", x)
-    is_narrowed = _host_values.is_float64_without_x64(x)
+    is_narrowed = is_float64_without_x64(x)
     spec = make_fake_cast_spec(dtype, rounding, saturate, FLOAT32 if is_narrowed else x.dtype)
-    return _call(_get_jitted_function(fake_cast_p, spec), x, None, None, key)
+    return apply_in_64_bits(_get_jitted_function(fake_cast_p, spec), x, None, None, key)
 
 
 def quantize(
@@ -158,13 +160,11 @@ def quantize(
         )
     x = as_float_array("quantize", x)
     operands = (*_canonicalize_scaling(spec, x.dtype, step, zero_point), key)
-    if spec.dtype == FLOAT32 and _host_values.is_float64_without_x64(x):
-        in_float64 = _get_jitted_function(
-            quantize_p, spec._replace(dtype=FLOAT64), straight_through=False
-        )
-        _host_values.check_float32_range(in_float64, x, *operands)
     fn = _get_jitted_function(quantize_p, spec, straight_through=bool(straight_through))
-    return _call(fn, x, *operands)
+    codes = apply_in_64_bits(fn, x, *operands)
+    if spec.dtype == FLOAT32 and is_float64_without_x64(x):
+        check_overflow(codes, x, operands[0])
+    return codes
 
 
 def fake_quantize(
@@ -200,11 +200,12 @@ def fake_quantize(
         raise TypeError("fake_quantize needs a step; pass step=1 to round to integers")
     spec, x = make_quantize_spec(dtype, rounding, bounds), as_float_array("fake_quantize", x)
     operands = (*_canonicalize_scaling(spec, x.dtype, step, zero_point), key)
-    fn = _get_jitted_function(fake_quantize_p, spec, dtype=x.dtype)
-    if _host_values.is_float64_without_x64(x):
-        _host_values.check_float32_range(fn, x, *operands)
-        fn = _get_jitted_function(fake_quantize_p, spec, dtype=FLOAT32)
-    return _call(fn, x, *operands)
+    is_narrowed = is_float64_without_x64(x)
+    fn = _get_jitted_function(fake_quantize_p, spec, dtype=FLOAT32 if is_narrowed else x.dtype)
+    values = apply_in_64_bits(fn, x, *operands)
+    if is_narrowed:
+        check_overflow(values, x)
+    return values
 
 
 def dequantize(
@@ -238,7 +239,7 @@ def dequantize(
         raise TypeError("dequantize needs a step; pass step=1 for codes without one")
     dtype, codes = canonicalize_result_dtype(dtype), as_array("codes", codes)
     if not isinstance(codes, Array):
-        codes = _host_values.downcast_codes(codes)
+        codes = downcast("codes", codes)
     spec = make_dequantize_spec(codes.dtype)
     scaling = _canonicalize_scaling(spec, dtype, step, zero_point)
     return _get_jitted_function(dequantize_p, spec, dtype=dtype)(codes, *scaling, None)
@@ -254,13 +255,6 @@ def _canonicalize_scaling(
     if zero_point is not None:
         zero_point = canonicalize_zero_point(as_array("zero_point", zero_point), spec)
     return step, zero_point
-
-
-def _call(fn: Callable[..., Array], x: Array | np.ndarray, *operands: ArrayLike | None) -> Array:
-    if x.dtype != FLOAT64:
-        return fn(x, *operands)
-    with allow_64_bits():  # or JAX would downcast a host value before it is rounded
-        return fn(x, *operands)
 
 
 @functools.cache

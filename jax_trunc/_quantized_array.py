@@ -16,9 +16,9 @@ from jax.typing import ArrayLike, DTypeLike
 from ._primitives.blocks import call_with_auto_axes, get_unpacked_shape, resize_aval
 from ._validation import as_array
 from .lowering.blocks.formats import BlockFormat, BlockSpec, Shape, make_block_spec
+from .lowering.blocks.packing import get_packed_length, unpack_to_dtype
 from .lowering.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_integer
 from .lowering.formats.host_arrays import downcast_checked
-from .lowering.formats.packing import get_packed_length, unpack_to_dtype
 from .lowering.specs import canonicalize_result_dtype
 
 __all__ = ["QuantizedArray"]

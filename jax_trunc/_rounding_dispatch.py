@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from . import _host_values, _validation, tiling
+from . import _validation, tiling
+from ._host_values import downcast, is_float64_without_x64, round_host_value
 from ._primitives.common import bind_with_pcast
 from ._primitives.rounding import PRIMITIVES, check_dst_aval
-from .lowering.ascend.split_loop import Blocks
+from .lowering.ascend.split_loop import LoopConfig
 from .lowering.formats.dtypes import check_input_dtype
 from .lowering.formats.host_arrays import is_lossy_without_x64
+from .lowering.quantization.decimal_kernels import ALL_DECIMALS
 from .tiling import Op, Target, TargetLike
 from .tiling.integers import check_static_int
 
@@ -50,16 +52,19 @@ def dispatch_rounding(
         dst = _validation.canonicalize_dst(dst, x)
     if type(decimals) is not int:
         decimals = check_static_int("decimals", decimals, minimum=None)
-    if decimals:
-        if target is not None or tmp_bytes is not None:
-            raise ValueError("Ascend has no decimals; omit target and tmp_bytes, or omit decimals")
-        if is_host_value and _host_values.is_float64_without_x64(x):
-            return _host_values.round_decimals_before_downcast(op, x, decimals, count, dst)
-    if is_host_value and is_lossy_without_x64(x):
+    if decimals and tmp_bytes is not None:
+        raise ValueError("Ascend's split loop has no decimals; omit tmp_bytes, or omit decimals")
+    if is_host_value and (is_lossy_without_x64(x) or (decimals and is_float64_without_x64(x))):
         if count is not None and dst is None:
-            dst = _host_values.downcast_result(x)
-        stand_in = _host_values.round_before_downcast(op, x)
-        x = stand_in.item() if type(x) in (int, float) else stand_in
+            dst = downcast("x", x)
+        rounded = round_host_value(
+            op, x, decimals, count if isinstance(count, np.integer) else None
+        )
+        # The call below then applies the other options, and changes no digit.
+        x, decimals = (
+            rounded.item() if type(x) in (int, float) else rounded,
+            decimals and ALL_DECIMALS,
+        )
     loop_length = None
     if tmp_bytes is not None:
         tmp_bytes = check_static_int("tmp_bytes", tmp_bytes)
@@ -101,7 +106,7 @@ def _bind_rounding(
     )
 
 
-def _compute_split_param(options: _StaticOptions, x: Array) -> Blocks | None:
+def _compute_split_param(options: _StaticOptions, x: Array) -> LoopConfig | None:
     op, length, tmp_bytes, target, *_ = options
     if tmp_bytes is None:
         return None
@@ -109,6 +114,6 @@ def _compute_split_param(options: _StaticOptions, x: Array) -> Blocks | None:
     if split_count is None:
         return None
     if jax.export.is_symbolic_dim(x.size):
-        return Blocks(split_count, None)
+        return LoopConfig(split_count, None)
     needs_loop = (x.size if length is None else length) > split_count
-    return Blocks(split_count, length) if needs_loop else None
+    return LoopConfig(split_count, length) if needs_loop else None

@@ -1,17 +1,18 @@
 """The public functions that round every leaf of a pytree."""
 
+import functools
 from typing import TypeVar
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from ._host_values import apply_in_64_bits
 from ._leaves import cast_leaf, generate_leaf_keys, is_float, is_narrow_float
 from ._primitives.add_update import add_update_p
 from ._primitives.common import bind_with_pcast
 from ._quantized_array import QuantizedArray
 from ._validation import as_float_array
-from .lowering.formats.dtypes import FLOAT64, allow_64_bits
 from .lowering.formats.float_format import get_float_format
 from .lowering.formats.host_arrays import check_float32_range
 from .lowering.quantization.operands import broadcast_input, canonicalize_key, get_key_data
@@ -57,9 +58,7 @@ def cast_tree(
         if isinstance(leaf, QuantizedArray) or not is_float(leaf):
             return leaf
         x = as_float_array("cast_tree", leaf)
-        with allow_64_bits(x.dtype == FLOAT64):  # as in `cast`
-            result: Array = cast_leaf(spec, x, leaf_key)
-        return result
+        return apply_in_64_bits(functools.partial(cast_leaf, spec), x, leaf_key)
 
     result: Tree = jax.tree.map(
         cast_if_float, tree, is_leaf=lambda leaf: isinstance(leaf, QuantizedArray)

@@ -14,7 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ..tiling.operations import Op, RoundingMode, get_round_op
-from .backends.portable import PALLAS
+from .backends import PALLAS
+from .context import CallContext
 from .formats.dtypes import check_input_dtype, is_integer
 from .formats.host_arrays import is_lossy_without_x64
 from .indexing import broadcast_like
@@ -131,7 +132,7 @@ def _quantize(
         if not is_integer(offset.dtype):
             raise TypeError(f"index_offset must be an integer, got {offset.dtype}")
         operands = operands._replace(random_bits=hash_indices(x, *mix_key(key_words), offset))
-    return kernels.quantize(PALLAS, operands, spec=spec)
+    return kernels.quantize(CallContext(PALLAS), operands, spec=spec)
 
 
 def _as_input(name: str, x: ArrayLike, *, allow_integers: bool = False) -> Array:

@@ -114,11 +114,9 @@ def make_quantize_spec(
 def make_dequantize_spec(code_dtype: np.dtype) -> QuantizationSpec:
     """Describes any codes of `code_dtype`, which may be infinite if that has an infinity."""
     spec = make_quantize_spec(code_dtype, RoundingMode.ROUND, None)
-    return (
-        spec._replace(saturate=not spec.format.has_infinity)
-        if isinstance(spec, FloatSpec)
-        else spec
-    )
+    if isinstance(spec, IntegerSpec):
+        return spec
+    return spec._replace(saturate=not spec.format.has_infinity)
 
 
 def canonicalize_result_dtype(requested: DTypeLike) -> np.dtype:

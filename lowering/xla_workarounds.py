@@ -20,8 +20,7 @@ _MIN_PARALLEL_SIZE = 4096
 # Longer rows are vectorised however the threads divide them.
 _MAX_SCALAR_ROW_LENGTH = 16
 _MIN_HOISTING_ROW_LENGTH = 128
-# XLA:CPU (0.10.2 to 0.12.2) stores the whole input of a longer reduction, instead of fusing it.
-MAX_FUSED_REDUCTION_LENGTH = 32
+_MAX_FUSED_REDUCTION_LENGTH = 32
 
 
 def prevent_excess_precision(x: Array) -> Array:
@@ -177,6 +176,40 @@ def peel_last_row(kernel: Kernel, *operands: Array) -> Array:
 
     is_peeled = _has_uneven_thread_partition(x)
     return unfuse_subbyte_packing(concatenate_parts if is_peeled else kernel, *operands)
+
+
+def combine_nibbles(nibbles: Array) -> Array:
+    """Returns a byte for each pair along the last axis, with the earlier in the low nibble.
+
+    XLA:CPU vectorises this sum on every release (0.10.2 to 0.12.2), unlike two strided slices.
+    """
+    pairs = nibbles.reshape(*nibbles.shape[:-1], nibbles.shape[-1] // 2, 2)
+    shifts = 4 * lax.broadcasted_iota(jnp.int32, pairs.shape, pairs.ndim - 1)
+    return (pairs << shifts).sum(-1, dtype=jnp.int32)
+
+
+def map_without_padding(
+    kernel: Callable[[int, int], Array], length: int, multiple: int, axis: int
+) -> Array:
+    """Concatenates `kernel(start, stop)` for the whole multiples in an axis, and for the rest.
+
+    XLA:CPU (0.10.2 to 0.12.2) does not vectorise a loop that pads its input.
+    """
+    rest = 0 if length == multiple else length % multiple
+    if jax.export.is_symbolic_dim(rest) or rest in (0, length):
+        return kernel(0, length)
+    return lax.concatenate([kernel(0, length - rest), kernel(length - rest, length)], axis)
+
+
+def shorten_reduction(reduce_blocks: Callable[[Array, int], Array], x: Array, length: int) -> Array:
+    """If `length` is long, reduces `x` in shorter blocks first, as a separate pass.
+
+    XLA:CPU (0.10.2 to 0.12.2) stores the whole input of a long reduction, instead of fusing it.
+    """
+    if jax.export.is_symbolic_dim(length) or length <= _MAX_FUSED_REDUCTION_LENGTH:
+        return x
+    result: Array = lax.optimization_barrier(reduce_blocks(x, _MAX_FUSED_REDUCTION_LENGTH))
+    return result
 
 
 def get_cpu_count() -> int | None:

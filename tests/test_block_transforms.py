@@ -21,7 +21,7 @@ from support import (
 
 import jax_trunc as jt
 from jax_trunc.selfcheck.block_sweep import generate_block_inputs
-from jax_trunc.testing.block_oracle import reference_blocks
+from jax_trunc.testing.block_oracle import compute_expected_blocks
 
 pytestmark = pytest.mark.usefixtures("fast_compilation")
 
@@ -35,7 +35,7 @@ def apply_all(x, format, block_shape=(16,), **options):
 
 
 def assert_matches_oracle(results, x, format, block_shape=(16,)):
-    expected = reference_blocks(x, format, block_shape)
+    expected = compute_expected_blocks(x, format, block_shape)
     for pair in zip(
         jax.tree.leaves(results), jax.tree.leaves([*expected, expected.values]), strict=True
     ):
@@ -179,7 +179,7 @@ def test_sharded_arrays_yield_the_same_results(mesh, format, block_shape, shape,
 def test_each_shard_or_sharded_layer_is_a_tensor(mesh):
     fn = functools.partial(jt.fake_quantize_blocks, format="nvfp4")
     x = X.reshape(2, 12, 35)
-    expected = np.stack([reference_blocks(layer, "nvfp4", (16,)).values for layer in x])
+    expected = np.stack([compute_expected_blocks(layer, "nvfp4", (16,)).values for layer in x])
     for mapped in (jax.shard_map(fn, mesh=mesh, in_specs=P("a"), out_specs=P("a")), jax.vmap(fn)):
         compiled = jax.jit(mapped).lower(sharded := shard_array(x, mesh, "a")).compile()
         assert_same_bits(compiled(sharded), expected)

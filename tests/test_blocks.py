@@ -13,7 +13,7 @@ from support import assert_same_bits, make_random_array
 import jax_trunc as jt
 from jax_trunc.selfcheck.block_sweep import compare_blocks, generate_block_inputs
 from jax_trunc.testing import bit_patterns
-from jax_trunc.testing.block_oracle import CODE_DTYPES, MX_CODE_DTYPES, reference_blocks
+from jax_trunc.testing.block_oracle import CODE_DTYPES, MX_CODE_DTYPES, compute_expected_blocks
 
 SCALE_RULES = ("floor", "rceil", "even")
 
@@ -75,7 +75,7 @@ def test_every_16_bit_amax_equals_the_oracle_under_every_scale_rule(format):
         lambda x: {rule: quantize(x, scale_rule=rule).scales for rule in SCALE_RULES}
     )(x)
     for rule, scales in results.items():
-        assert_same_bits(scales, reference_blocks(x, format, (32,), scale_rule=rule).scales)
+        assert_same_bits(scales, compute_expected_blocks(x, format, (32,), scale_rule=rule).scales)
 
 
 @pytest.mark.parametrize("format", MX_CODE_DTYPES)
@@ -88,7 +88,7 @@ def test_gfloat_agrees_with_the_oracle(format):
     expected = [
         gfloat.quantize_block(fmt, block, gfloat.compute_scale_amax) for block in np.float64(x)
     ]
-    np.testing.assert_array_equal(reference_blocks(x, format, (32,)).values, expected)
+    np.testing.assert_array_equal(compute_expected_blocks(x, format, (32,)).values, expected)
 
 
 def test_partial_blocks_do_not_span_rows():

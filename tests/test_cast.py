@@ -9,7 +9,8 @@ import pytest
 from support import CAST_ROUNDINGS, GFLOAT_MODES, ROUNDINGS, assert_same_bits, make_random_array
 
 import jax_trunc as jt
-from jax_trunc.lowering.formats.conversions import upcast_to_float32
+from jax_trunc.lowering.backends import PORTABLE
+from jax_trunc.lowering.conversions import upcast_to_float32
 from jax_trunc.lowering.formats.dtypes import E8M0, FLOAT_DTYPES
 from jax_trunc.testing import bit_patterns, compare, reference
 
@@ -30,7 +31,7 @@ def assert_casts(sources, cases):
 
     def call(sources):
         x = (
-            jnp.concatenate([upcast_to_float32(each) for each in sources])
+            jnp.concatenate([upcast_to_float32(PORTABLE, each) for each in sources])
             if sources[1:]
             else sources[0]
         )

@@ -11,7 +11,10 @@ import pytest
 from support import LIBRARY_FUNCTIONS, ROUNDINGS, assert_same_bits, export_for_platform
 
 import jax_trunc as jt
-from jax_trunc.lowering.rounding.decimal_kernels import _MAX_FLOAT32_DECIMALS, _MAX_FLOAT64_DECIMALS
+from jax_trunc.lowering.quantization.decimal_kernels import (
+    _MAX_FLOAT32_DECIMALS,
+    _MAX_FLOAT64_DECIMALS,
+)
 from jax_trunc.testing import bit_patterns, check, reference
 from jax_trunc.testing.inputs import generate_decimal_inputs
 
@@ -154,8 +157,9 @@ def test_check_finds_the_usual_expression():
         ({"x": np.ones(2), "decimals": -23}, ValueError, r"\[-22, 22\] for float64"),
         ({"x": np.ones(2, "int32"), "decimals": -1}, TypeError, "needs a float, got int32"),
         ({"x": np.ones(2, "float8_e5m2")}, TypeError, "16 bits or more, got float8_e5m2"),
-        ({"target": "A2"}, ValueError, "omit target and tmp_bytes"),
-        ({"tmp_bytes": 512}, ValueError, "omit target and tmp_bytes"),
+        ({"target": "A2"}, ValueError, "omit target or decimals"),
+        ({"target": "A2", "x": np.ones(2)}, ValueError, "omit target or decimals"),
+        ({"tmp_bytes": 512}, ValueError, "omit tmp_bytes, or omit decimals"),
     ],
 )
 def test_invalid_arguments(options, error, message):

@@ -44,6 +44,14 @@ def test_jaxpr_shows_whose_primitives_they_are():
     ]
 
 
+def test_jaxpr_tells_formats_with_the_same_widths_apart():
+    calls = [
+        functools.partial(jt.fake_cast, dtype=f"float8_e4m3{suffix}", rounding="round")
+        for suffix in ("", "fn", "fnuz", "b11fnuz")
+    ]
+    assert len({str(jax.make_jaxpr(call)(np.float32(1))) for call in calls}) == 4
+
+
 def test_params_equal_plain_values_and_bind_as_such():
     x = make_random_array(1000, "float16")
     call = functools.partial(jt.trunc, tmp_bytes=1100, target="310P")

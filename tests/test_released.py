@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from support import assert_same_bits
 
 import jax_trunc as jt
-from jax_trunc.testing.block_oracle import CODE_DTYPES, reference_blocks
+from jax_trunc.testing.block_oracle import CODE_DTYPES, compute_expected_blocks
 
 pytestmark = pytest.mark.usefixtures("fast_compilation")
 
@@ -36,7 +36,9 @@ def test_released_block_bytes_keep_their_values(format):
     values = arrays.pop("values")
     loaded = jt.QuantizedArray(**arrays, format=format, block_shape=(16,), shape=x.shape)
     assert_same_bits(jt.dequantize_blocks(loaded), values)
-    expected = reference_blocks(x, format, (16,))  # other tests tie quantize_blocks to the oracle
+    expected = compute_expected_blocks(
+        x, format, (16,)
+    )  # other tests tie quantize_blocks to the oracle
     for pair in zip(jax.tree.leaves(loaded), jax.tree.leaves(expected[:4]), strict=True):
         assert_same_bits(*pair)
 

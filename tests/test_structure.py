@@ -12,11 +12,10 @@ from support import LIBRARY_FUNCTIONS
 
 import jax_trunc as jt
 from jax_trunc import lowering
-from jax_trunc.lowering.backends.cpu import CPU
-from jax_trunc.lowering.backends.cuda import CUDA
-from jax_trunc.lowering.backends.portable import PORTABLE
+from jax_trunc.lowering.backends import CPU, CUDA, PORTABLE
 from jax_trunc.lowering.formats.float_format import FLOAT_FORMATS
 from jax_trunc.lowering.rounding.dispatch import NON_ROUNDING_KERNELS
+from jax_trunc.lowering.rounding.rules import get_rules
 from jax_trunc.lowering.specs import RoundingName
 from jax_trunc.testing import oracle
 from jax_trunc.tiling import OPS, Op, operations
@@ -42,7 +41,7 @@ def test_each_table_has_an_entry_for_each_operation(table):
 
 def test_each_backend_has_a_rule_for_each_deterministic_mode():
     for backend in (PORTABLE, CPU, CUDA):
-        assert set(backend.rules) == set(operations.DETERMINISTIC_MODES)
+        assert set(get_rules(backend)) == set(operations.DETERMINISTIC_MODES)
     assert set(get_args(RoundingName)) == set(operations.RoundingMode)
 
 
@@ -58,6 +57,40 @@ def test_each_float_format_describes_its_dtype(dtype):
     infinity, nan, negative_zero = np.array([np.inf, np.nan, -0.0]).astype(dtype).astype(float)
     assert (fmt.has_infinity, fmt.has_nan) == (np.isinf(infinity), np.isnan(nan))
     assert not fmt.is_signed or fmt.has_negative_zero == np.signbit(negative_zero)
+
+
+LAYERS = [
+    ["formats"],
+    ["backends", "indexing", "specs", "xla_workarounds"],
+    ["context", "conversions"],
+    ["rounding"],
+    ["quantization"],
+    ["ascend", "blocks"],
+    ["__init__"],
+]
+
+
+def list_imported_units(path):
+    """Yields the module or package directly in `lowering/` that each relative import names."""
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = package[: len(package) + 1 - node.level]
+            for alias in node.names:
+                parts = (*base, *(node.module.split(".") if node.module else ()), alias.name)
+                if parts[0] == "lowering":
+                    yield parts[1]
+
+
+def test_imports_in_lowering_run_one_way():
+    ranks = {unit: rank for rank, layer in enumerate(LAYERS) for unit in layer}
+    edges = {
+        (path.relative_to(ROOT).with_suffix("").parts[1], imported)
+        for path in (ROOT / "lowering").rglob("*.py")
+        for imported in list_imported_units(path)
+    }
+    assert ("blocks", "quantization") in edges
+    assert {(a, b) for a, b in edges if a != b and ranks[b] >= ranks[a]} == set()
 
 
 def test_package_list_is_complete():

@@ -16,7 +16,8 @@ from support import (
 )
 
 import jax_trunc as jt
-from jax_trunc.lowering.formats.conversions import upcast_to_float32
+from jax_trunc.lowering.backends import PORTABLE
+from jax_trunc.lowering.conversions import upcast_to_float32
 from jax_trunc.lowering.formats.dtypes import FLOAT_DTYPES
 from jax_trunc.testing import bit_patterns, reference
 
@@ -114,4 +115,6 @@ def test_weak_types_are_kept():
 def test_widening_is_exact(dtype):
     x = bit_patterns(dtype)
     with np.errstate(invalid="ignore"):
-        assert_same_bits(jax.jit(upcast_to_float32)(x), x.astype("float32"))
+        assert_same_bits(
+            jax.jit(upcast_to_float32, static_argnums=0)(PORTABLE, x), x.astype("float32")
+        )

@@ -1,13 +1,13 @@
 """The primitives of the block-scaled formats.
 
 Their operands are named by the param `operand_names`. Blocks span trailing axes, so `vmap` adds a
-leading axis to every operand, and `batch_rank` counts those axes.
+leading axis to every operand, and `spec.batch_rank` counts those axes.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypedDict, TypeVar, Unpack
+from typing import TypedDict, TypeVar, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from ..lowering.backends.config import BackendConfig
 from ..lowering.blocks import kernels
 from ..lowering.blocks.formats import BlockSpec, Shape
+from ..lowering.blocks.packing import get_packed_length
 from ..lowering.blocks.scales import BlockScales
+from ..lowering.context import CallContext
 from ..lowering.formats.dtypes import FLOAT32, can_carry_tangent, get_compute_dtype
-from ..lowering.formats.packing import get_packed_length
 from ..lowering.indexing import repeat_blocks
 from . import common
 from .common import Tangent
@@ -33,11 +33,10 @@ Result = TypeVar("Result")
 
 
 class QuantizeParams(TypedDict):
-    """The operands are `x`, and optionally `tensor_scale` and `key_data`."""
+    """Operands: `x`, and optionally `tensor_scale` and `key_data`. Results: `array_names`."""
 
     operand_names: tuple[str, ...]
     spec: BlockSpec
-    batch_rank: int
 
 
 class DequantizeParams(TypedDict):
@@ -75,20 +74,20 @@ def _quantize_blocks_abstract_eval(
     common.check_reduced("quantize_blocks", x)
     fmt, scale_shape = params["spec"].format, params["spec"].get_scale_shape(x.shape)
     data_shape = (*x.shape[:-1], get_packed_length(x.shape[-1], fmt.bit_width))
-    results = [(data_shape, fmt.data_dtype), (scale_shape, fmt.scale_dtype)]
-    if fmt.has_zero_points:
-        results.append((scale_shape, np.dtype("uint8")))
-    if fmt.has_tensor_scale:
-        results.append((x.shape[: params["batch_rank"]], FLOAT32))
-    return [resize_aval(x, *result) for result in results]
+    types = {
+        "data": (data_shape, fmt.data_dtype),
+        "scales": (scale_shape, fmt.scale_dtype),
+        "zero_points": (scale_shape, np.dtype("uint8")),
+        "tensor_scale": (x.shape[: params["spec"].batch_rank], FLOAT32),
+    }
+    return [resize_aval(x, *types[name]) for name in fmt.array_names]
 
 
 def _quantize_blocks_lower(
-    backend: BackendConfig, *arrays: Array, **params: Unpack[QuantizeParams]
+    context: CallContext, *arrays: Array, **params: Unpack[QuantizeParams]
 ) -> list[Array]:
-    operands = dict(zip(params["operand_names"], arrays, strict=True))
-    results = kernels.quantize_blocks(backend, params["spec"], params["batch_rank"], **operands)
-    return jax.tree.leaves(results)
+    inputs = kernels.Inputs(**dict(zip(params["operand_names"], arrays, strict=True)))
+    return jax.tree.leaves(kernels.quantize_blocks(context, params["spec"], inputs))
 
 
 def _quantize_blocks_jvp(
@@ -107,10 +106,10 @@ def _fake_quantize_blocks_abstract_eval(
 
 
 def _fake_quantize_blocks_lower(
-    backend: BackendConfig, *arrays: Array, **params: Unpack[QuantizeParams]
+    context: CallContext, *arrays: Array, **params: Unpack[QuantizeParams]
 ) -> Array:
-    operands = dict(zip(params["operand_names"], arrays, strict=True))
-    return kernels.fake_quantize_blocks(backend, params["spec"], params["batch_rank"], **operands)
+    inputs = kernels.Inputs(**dict(zip(params["operand_names"], arrays, strict=True)))
+    return kernels.fake_quantize_blocks(context, params["spec"], inputs)
 
 
 def _fake_quantize_blocks_jvp(
@@ -127,11 +126,11 @@ def _dequantize_blocks_abstract_eval(
 
 
 def _dequantize_blocks_lower(
-    backend: BackendConfig, data: Array, *others: Array, **params: Unpack[DequantizeParams]
+    context: CallContext, data: Array, *others: Array, **params: Unpack[DequantizeParams]
 ) -> Array:
     scales = BlockScales(**dict(zip(params["operand_names"][1:], others, strict=True)))
-    shape = get_unpacked_shape(params["spec"], data.shape, params["padding"])
-    return kernels.dequantize_blocks(backend, params["spec"], shape, params["dtype"], data, scales)
+    result = _dequantize_blocks_abstract_eval(jax.typeof(data), **params)
+    return kernels.dequantize_blocks(context, params["spec"], result, data, scales)
 
 
 def _dequantize_blocks_jvp(
@@ -139,7 +138,8 @@ def _dequantize_blocks_jvp(
 ) -> tuple[Array, Tangent]:
     """The values are linear in the one operand that can have a derivative: the float32 scale."""
     values = dequantize_blocks_p.bind(*primals, **params)
-    index = len(primals) - 1 if params["spec"].format.has_tensor_scale else 1
+    name = "tensor_scale" if params["spec"].format.has_tensor_scale else "scales"
+    index = params["operand_names"].index(name)
     scale, scale_dot = primals[index], tangents[index]
     if isinstance(scale_dot, ad.Zero) or not can_carry_tangent(scale.dtype):
         return values, common.make_zero_tangent(values)
@@ -148,15 +148,14 @@ def _dequantize_blocks_jvp(
     factor = zero_non_finite(
         dequantize_blocks_p.bind(*unit_primals, **{**params, "dtype": compute_dtype})
     )
-    if params["spec"].format.has_tensor_scale:
+    if name == "tensor_scale":
         scale_dot = jnp.expand_dims(scale_dot, range(scale.ndim, factor.ndim))
     else:
         lengths = params["spec"].get_block_lengths(factor.shape)
         repeat = functools.partial(repeat_blocks, block_lengths=lengths, shape=factor.shape)
         scale_dot = call_with_auto_axes(repeat, jax.typeof(factor), scale_dot)
-    return values, convert_tangent(
-        factor * scale_dot.astype(compute_dtype), compute_dtype, params["dtype"]
-    )
+    tangent = factor * scale_dot.astype(compute_dtype)
+    return values, convert_tangent(tangent, compute_dtype, params["dtype"])
 
 
 def call_with_auto_axes(
@@ -167,10 +166,8 @@ def call_with_auto_axes(
         return fn(*operands)
     shardings = jax.tree.map(lambda aval: aval.sharding, result_avals)
     mesh = jax.tree.leaves(shardings)[0].mesh
-    result: Result = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(
-        *operands
-    )
-    return result
+    auto_fn = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)
+    return cast(Result, auto_fn(*operands))
 
 
 def _define_block_primitive(
@@ -181,15 +178,13 @@ def _define_block_primitive(
     *,
     multiple_results: bool = False,
 ) -> Primitive:
-    def lower_with_auto_axes(backend: BackendConfig, *operands: Array, **params: object) -> object:
+    def lower_with_auto_axes(context: CallContext, *operands: Array, **params: object) -> object:
         result_avals = abstract_eval(*map(jax.typeof, operands), **params)
-        return call_with_auto_axes(
-            functools.partial(lower, backend, **params), result_avals, *operands
-        )
+        kernel = functools.partial(lower, context, **params)
+        return call_with_auto_axes(kernel, result_avals, *operands)
 
-    def batch(operands: Sequence[Array], **params: int) -> object:
-        if "batch_rank" in params:
-            params["batch_rank"] += 1
+    def batch(operands: Sequence[Array], spec: BlockSpec, **params: object) -> object:
+        params["spec"] = spec._replace(batch_rank=spec.batch_rank + 1)
         batch_size = operands[0].shape[0]
         operands = [jnp.broadcast_to(each, (batch_size, *each.shape[1:])) for each in operands]
         return common.bind_with_pcast(primitive, operands, **params)

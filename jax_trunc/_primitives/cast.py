@@ -1,7 +1,6 @@
 """The primitive of `cast`. Operands: `x` and optionally `random_bits`. Param: `spec`."""
 
 from jax import Array
-from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from ..lowering.quantization import kernels
@@ -12,11 +11,6 @@ from .elementwise import define_elementwise_primitive
 from .narrow_tangent import convert_tangent
 
 
-def _cast_abstract_eval(x: ShapedArray, *, spec: QuantizationSpec) -> ShapedArray:
-    result: ShapedArray = x.update(dtype=spec.dtype, weak_type=False)
-    return result
-
-
 def _cast_tangent(
     result: Array, operands: Operands, x_dot: Tangent, step_dot: None, *, spec: QuantizationSpec
 ) -> Tangent:
@@ -25,6 +19,4 @@ def _cast_tangent(
     return convert_tangent(ad.instantiate_zeros(x_dot), operands.x.dtype, spec.dtype)
 
 
-cast_p = define_elementwise_primitive(
-    "cast", kernels.quantize, abstract_eval=_cast_abstract_eval, compute_tangent=_cast_tangent
-)
+cast_p = define_elementwise_primitive("cast", kernels.quantize, compute_tangent=_cast_tangent)

@@ -16,10 +16,8 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import ArrayLike
 
-from ..lowering.backends.config import BackendConfig
-from ..lowering.backends.cpu import CPU
-from ..lowering.backends.cuda import CUDA
-from ..lowering.backends.portable import PORTABLE
+from ..lowering.backends import CPU, CUDA, PORTABLE, ROCM, Backend
+from ..lowering.context import CallContext
 from ..lowering.formats.dtypes import allow_64_bits, get_bit_width
 from ..lowering.indexing import propagate_sharding
 from ..lowering.xla_workarounds import reencode_float4
@@ -28,7 +26,7 @@ BatchAxes = Sequence[int | None]
 Tangent = Array | ad.Zero
 Value: TypeAlias = "ir.Value[ir.RankedTensorType]"
 
-_BACKENDS = {None: PORTABLE, "cpu": CPU, "cuda": CUDA, "rocm": PORTABLE._replace(has_float64=True)}
+_BACKENDS = {None: PORTABLE, "cpu": CPU, "cuda": CUDA, "rocm": ROCM}
 
 
 def define_primitive(
@@ -44,7 +42,7 @@ def define_primitive(
     """Creates a primitive and registers its rules.
 
     Args:
-        lower: lax code that takes a `BackendConfig`, then the operands and params.
+        lower: lax code that takes a `CallContext`, then the operands and params.
         batch: Takes operands that all have their batch axis first.
         is_elementwise: Whether the result has the shape of `x`, and the other operands broadcast
             to it.
@@ -135,17 +133,17 @@ def _move_batch_axes_to_front(
 
 def _lower_to_mlir(
     lower: Callable[..., object],
-    backend: BackendConfig,
+    backend: Backend,
     multiple_results: bool,
     ctx: mlir.LoweringRuleContext,
     x: Value,
     *others: Value,
     **params: object,
 ) -> Sequence[Value]:
-    backend = backend._replace(is_sharded=not _is_unsharded(ctx))
+    context = CallContext(backend, is_sharded=not _is_unsharded(ctx))
     # Before 0.12.1, JAX can be switched to the older partitioner, which has no barrier.
     has_shardy = jax.__version_info__ >= (0, 12, 1) or jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined,unused-ignore]
-    if backend.is_sharded and has_shardy:
+    if context.is_sharded and has_shardy:
         # On an Auto mesh, the other shardings would compete with that of x for the result.
         backward = sdy.PropagationDirection.BACKWARD
         others = tuple(sdy.propagation_barrier(operand, backward) for operand in others)
@@ -155,7 +153,7 @@ def _lower_to_mlir(
         has_64_bits = any(get_bit_width(operand.dtype) == 64 for operand in operands)
         # Under disable_jit the split loop would be unrolled.
         with jax.disable_jit(False), allow_64_bits(has_64_bits):
-            return lower(backend, *map(reencode_float4, operands), **params)
+            return lower(context, *map(reencode_float4, operands), **params)
 
     results: Sequence[Value] = mlir.lower_fun(lower_operands, multiple_results)(ctx, x, *others)
     return results

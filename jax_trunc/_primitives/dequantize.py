@@ -5,7 +5,6 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from ..lowering.formats.dtypes import can_carry_tangent, get_compute_dtype
@@ -22,13 +21,6 @@ from .narrow_tangent import convert_tangent
 def zero_non_finite(factor: Array) -> Array:
     """A non-finite factor would turn even a zero cotangent into NaN."""
     return jnp.where(jnp.isfinite(factor), factor, 0)
-
-
-def _dequantize_abstract_eval(
-    codes: ShapedArray, *, spec: QuantizationSpec, dtype: np.dtype
-) -> ShapedArray:
-    result: ShapedArray = codes.update(dtype=dtype, weak_type=False)
-    return result
 
 
 def _dequantize_tangent(
@@ -61,6 +53,5 @@ def _dequantize_tangent(
 dequantize_p = define_elementwise_primitive(
     "dequantize",
     functools.partial(select_by_step, kernels.dequantize),
-    abstract_eval=_dequantize_abstract_eval,
     compute_tangent=_dequantize_tangent,
 )

@@ -6,13 +6,15 @@ Their operands are the fields that are not None, which the param `operand_names`
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from ..lowering.backends.config import BackendConfig
+from ..lowering.context import CallContext
 from ..lowering.quantization.operands import Operands
+from ..lowering.specs import QuantizationSpec
 from ..lowering.xla_workarounds import Kernel
 from .common import Tangent, bind_named, bind_with_pcast, check_reduced, define_primitive, pad_rank
 
@@ -23,33 +25,45 @@ def bind_operands(primitive: Primitive, operands: Operands, **params: object) ->
     return bind_named(primitive, operands._asdict(), **params)
 
 
+def _get_result_dtypes(
+    x_dtype: np.dtype, spec: QuantizationSpec, dtype: np.dtype | None = None, **params: object
+) -> list[np.dtype]:
+    return [spec.dtype if dtype is None else dtype]
+
+
 def define_elementwise_primitive(
     name: str,
     *kernels: Kernel,
-    abstract_eval: Callable[..., object],
+    get_dtypes: Callable[..., Sequence[np.dtype]] = _get_result_dtypes,
+    keeps_weak_type: bool = False,
     compute_tangent: Callable[..., object],
 ) -> Primitive:
     """Creates a primitive with one result for each kernel.
 
     Args:
-        kernels: Each takes a `BackendConfig`, the `Operands` and the params.
-        abstract_eval: Takes the aval of `x` and the params.
+        kernels: Each takes a `CallContext`, the `Operands` and the params.
+        get_dtypes: Takes the dtype of `x` and the params, and returns that of each result.
         compute_tangent: Takes the result, the `Operands`, the tangent of `x`, that of the step
             (None if it is absent or zero) and the params.
     """
 
     def abstract_eval_rule(*avals: ShapedArray, operand_names: Names, **params: object) -> object:
         check_reduced(name, *avals)
-        return abstract_eval(avals[0], **params)
+        x = avals[0]
+        results = [
+            x.update(dtype=dtype, weak_type=keeps_weak_type and x.weak_type and dtype == x.dtype)
+            for dtype in get_dtypes(x.dtype, **params)
+        ]
+        return results if primitive.multiple_results else results[0]
 
     def lower(
-        backend: BackendConfig, *arrays: Array, operand_names: Names, **params: object
+        context: CallContext, *arrays: Array, operand_names: Names, **params: object
     ) -> object:
         def apply(kernel: Kernel, *arrays: Array) -> Array:
-            return kernel(backend, _name_operands(operand_names, arrays), **params)
+            return kernel(context, _name_operands(operand_names, arrays), **params)
 
         results = [
-            backend.map_elementwise(functools.partial(apply, kernel), *arrays) for kernel in kernels
+            context.map_elementwise(functools.partial(apply, kernel), *arrays) for kernel in kernels
         ]
         return results if primitive.multiple_results else results[0]
 

@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from ..lowering.quantization import fake_cast
@@ -10,13 +9,6 @@ from ..lowering.quantization.operands import Operands
 from ..lowering.specs import FloatSpec
 from .common import Tangent, make_zero_tangent
 from .elementwise import bind_operands, define_elementwise_primitive
-
-
-def _fake_cast_abstract_eval(x: ShapedArray, *, spec: FloatSpec) -> ShapedArray:
-    result: ShapedArray = x.update(
-        dtype=spec.dtype, weak_type=x.weak_type and spec.dtype == x.dtype
-    )
-    return result
 
 
 def _fake_cast_tangent(
@@ -29,12 +21,12 @@ def _fake_cast_tangent(
 fake_cast_p = define_elementwise_primitive(
     "fake_cast",
     fake_cast.fake_cast,
-    abstract_eval=_fake_cast_abstract_eval,
+    keeps_weak_type=True,
     compute_tangent=_fake_cast_tangent,
 )
 saturation_mask_p = define_elementwise_primitive(
     "saturation_mask",
     fake_cast.compute_saturation_mask,
-    abstract_eval=lambda x, spec: x.update(dtype=jnp.dtype(bool), weak_type=False),
+    get_dtypes=lambda x_dtype, spec: [jnp.dtype(bool)],
     compute_tangent=lambda mask, *_, spec: make_zero_tangent(mask),
 )

@@ -5,7 +5,6 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
 
 from ..lowering.quantization import kernels
 from ..lowering.quantization.fast_path import select_by_step
@@ -14,13 +13,6 @@ from ..lowering.specs import QuantizationSpec
 from .common import Tangent
 from .elementwise import bind_operands, define_elementwise_primitive
 from .residuals import residuals_p, upcast_and_broadcast
-
-
-def _fake_quantize_abstract_eval(
-    x: ShapedArray, *, spec: QuantizationSpec, dtype: np.dtype
-) -> ShapedArray:
-    result: ShapedArray = x.update(dtype=dtype, weak_type=x.weak_type and dtype == x.dtype)
-    return result
 
 
 def _fake_quantize_tangent(
@@ -43,6 +35,6 @@ def _fake_quantize_tangent(
 fake_quantize_p = define_elementwise_primitive(
     "fake_quantize",
     functools.partial(select_by_step, kernels.fake_quantize),
-    abstract_eval=_fake_quantize_abstract_eval,
+    keeps_weak_type=True,
     compute_tangent=_fake_quantize_tangent,
 )

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
 
-from ..lowering.backends.portable import PORTABLE
+from ..lowering.backends import PORTABLE
+from ..lowering.context import CallContext
 from ..lowering.quantization import kernels
 from ..lowering.quantization.operands import Operands
 from ..lowering.quantization.prescaling import prescale_step
@@ -13,13 +13,6 @@ from ..lowering.specs import QuantizationSpec
 from .common import Tangent, make_zero_tangent
 from .elementwise import bind_operands, define_elementwise_primitive
 from .residuals import residuals_p, upcast_and_broadcast
-
-
-def _quantize_abstract_eval(
-    x: ShapedArray, *, spec: QuantizationSpec, straight_through: bool
-) -> ShapedArray:
-    result: ShapedArray = x.update(dtype=spec.dtype, weak_type=False)
-    return result
 
 
 def _quantize_tangent(
@@ -38,7 +31,9 @@ def _quantize_tangent(
     if operands.step is None:
         return tangent.astype(codes.dtype)
     x, step = (upcast_and_broadcast(value, operands.x) for value in (operands.x, operands.step))
-    exact_step = kernels.convert_step(PORTABLE, lax.stop_gradient(operands.step), x.dtype)
+    exact_step = kernels.convert_step(
+        CallContext(PORTABLE), lax.stop_gradient(operands.step), x.dtype
+    )
     prescaled = prescale_step(upcast_and_broadcast(exact_step, x))
     # Arithmetic reads a subnormal step as zero, so that one is taken from its bits.
     divisor = jnp.where(step == 0, prescaled.step, step * prescaled.prescale)
@@ -51,9 +46,8 @@ def _quantize_tangent(
 
 quantize_p = define_elementwise_primitive(
     "quantize",
-    lambda backend, operands, spec, straight_through: kernels.quantize(
-        backend, operands, spec=spec
+    lambda context, operands, spec, straight_through: kernels.quantize(
+        context, operands, spec=spec
     ),
-    abstract_eval=_quantize_abstract_eval,
     compute_tangent=_quantize_tangent,
 )

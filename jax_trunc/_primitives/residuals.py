@@ -7,13 +7,11 @@ removes whichever is unused.
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from ..lowering.formats.dtypes import get_compute_dtype
 from ..lowering.indexing import broadcast_like
 from ..lowering.quantization import kernels
-from ..lowering.specs import QuantizationSpec
 from .common import Tangent, make_zero_tangent
 from .elementwise import define_elementwise_primitive
 
@@ -24,15 +22,10 @@ def upcast_and_broadcast(value: Tangent, x: Array) -> Array:
     return broadcast_like(jnp.asarray(ad.instantiate_zeros(value)).astype(dtype), x)
 
 
-def _residuals_abstract_eval(x: ShapedArray, *, spec: QuantizationSpec) -> list[ShapedArray]:
-    dtypes = jnp.dtype(bool), get_compute_dtype(x.dtype)
-    return [x.update(dtype=dtype, weak_type=False) for dtype in dtypes]
-
-
 residuals_p = define_elementwise_primitive(
     "quantize_residuals",
     kernels.compute_clip_mask,
     kernels.compute_step_derivative,
-    abstract_eval=_residuals_abstract_eval,
+    get_dtypes=lambda x_dtype, spec: [jnp.dtype(bool), get_compute_dtype(x_dtype)],
     compute_tangent=lambda results, *_, spec: list(map(make_zero_tangent, results)),
 )

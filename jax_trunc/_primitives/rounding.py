@@ -14,12 +14,17 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from ..lowering.ascend.cast_chains import ASCEND_DTYPES, emulate_ascend_op
-from ..lowering.ascend.split_loop import Blocks, run_split_loop
-from ..lowering.backends.config import BackendConfig
+from ..lowering.ascend.split_loop import LoopConfig, run_split_loop
+from ..lowering.context import CallContext
 from ..lowering.formats.bits import from_bits, to_bits
 from ..lowering.formats.dtypes import check_input_dtype, is_integer
-from ..lowering.indexing import broadcast_like, get_index_dtype, make_prefix_mask
-from ..lowering.rounding.decimal_kernels import check_decimals, round_to_decimals
+from ..lowering.indexing import (
+    broadcast_like,
+    get_index_dtype,
+    make_prefix_mask,
+    make_prefix_mask_rowwise,
+)
+from ..lowering.quantization.decimal_kernels import check_decimals, round_to_decimals
 from ..lowering.rounding.dispatch import apply_exact_op
 from ..lowering.xla_workarounds import select_bits
 from ..tiling import TARGETS, Chain, Op
@@ -33,7 +38,7 @@ class Params(TypedDict, total=False):
 
     Attributes:
         chain: A target's `Chain`, or None for the exact kernel.
-        split: The `Blocks` of the split loop, or None for a single pass.
+        split: The `LoopConfig` of the split loop, or None for a single pass.
     """
 
     chain: str | None
@@ -61,12 +66,12 @@ def _parse_chain_param(params: Params) -> Chain | None:
     return None if chain is None else Chain(chain)
 
 
-def _parse_split_param(params: Params) -> Blocks | None:
+def _parse_split_param(params: Params) -> LoopConfig | None:
     match params.get("split"):
         case None:
             return None
         case (int(split_count), int() | None as length) if split_count > 0 and (length or 0) >= 0:
-            return Blocks(split_count, length)
+            return LoopConfig(split_count, length)
         case split:
             raise ValueError(f"split must be None or (split_count, length or None), got {split!r}")
 
@@ -83,7 +88,9 @@ def _rounding_abstract_eval(
     if decimals := params.get("decimals"):
         check_decimals(decimals, x.dtype)
         if op not in ROUNDING_OPS or params.get("chain"):
-            raise ValueError(f"{op} with chain={params.get('chain')!r} has no decimals; omit them")
+            raise ValueError(
+                "only a rounding without a target has decimals; omit target or decimals"
+            )
     if chain := _parse_chain_param(params):
         if not any(target.chain is chain and op in target.ops for target in TARGETS):
             raise ValueError(f"no target with chain {chain!r} has {op}; set chain to None")
@@ -108,40 +115,35 @@ def _rounding_abstract_eval(
 
 def _rounding_lower(
     op: Op,
-    backend: BackendConfig,
+    context: CallContext,
     x: Array,
     count: Array | None = None,
     dst: Array | None = None,
     **params: Unpack[Params],
 ) -> Array:
-    kernel = functools.partial(apply_exact_op, backend, op)
+    kernel = functools.partial(apply_exact_op, context.backend, op)
     if chain := _parse_chain_param(params):
-        kernel = functools.partial(emulate_ascend_op, backend, chain, op)
+        kernel = functools.partial(emulate_ascend_op, context.backend, chain, op)
     if decimals := params.get("decimals"):
-        kernel = functools.partial(round_to_decimals, backend, RoundingMode(op), decimals)
+        kernel = functools.partial(round_to_decimals, context.backend, RoundingMode(op), decimals)
     # The loop would gather a sharded array, and never changes a result.
-    split = None if backend.is_sharded else _parse_split_param(params)
+    split = None if context.is_sharded else _parse_split_param(params)
     if count is None:
-        return (
-            backend.map_elementwise(kernel, x)
-            if split is None
-            else run_split_loop(kernel, x, split)
-        )
+        return run_split_loop(kernel, x, split) if split else context.map_elementwise(kernel, x)
 
-    mask = backend.make_prefix_mask(x, count)
+    mask = (make_prefix_mask_rowwise if context.backend.is_xla_cpu else make_prefix_mask)(x, count)
     passthrough = x if dst is None else from_bits(broadcast_like(to_bits(dst), x), x.dtype)
     if split is None:
-        return backend.map_elementwise(
+        return context.map_elementwise(
             lambda x, mask, passthrough: select_bits(mask, kernel(x), passthrough),
             x,
             mask,
             passthrough,
         )
     result = run_split_loop(kernel, x, split)
-    is_complete = dst is None and split.length is not None
-    return (
-        result if is_complete else backend.map_elementwise(select_bits, mask, result, passthrough)
-    )
+    if dst is None and split.length is not None:  # the loop stopped at the count
+        return result
+    return context.map_elementwise(select_bits, mask, result, passthrough)
 
 
 def _rounding_batch(op: Op, operands: Sequence[Array], **params: Unpack[Params]) -> Array:

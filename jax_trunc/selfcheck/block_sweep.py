@@ -14,7 +14,7 @@ import jax_trunc
 from ..lowering.specs import RoundingName
 from ..testing import Report, compare
 from ..testing.arrays import Array
-from ..testing.block_oracle import reference_blocks
+from ..testing.block_oracle import compute_expected_blocks
 
 Result = TypeVar("Result")
 
@@ -59,7 +59,7 @@ def compare_blocks(
             apply(jax_trunc.fake_quantize_blocks, x),
         ]
 
-    expected = reference_blocks(x, format, block_shape, rounding, tensor_scale=tensor_scale)
+    expected = compute_expected_blocks(x, format, block_shape, rounding, tensor_scale=tensor_scale)
     pairs = zip(
         jax.tree.leaves(apply_all(x)), jax.tree.leaves([*expected, expected.values]), strict=True
     )

@@ -35,7 +35,7 @@ class ExpectedBlocks(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def reference_blocks(
+def compute_expected_blocks(
     x: Array,
     format: str,
     block_shape: tuple[int, ...],

@@ -10,7 +10,7 @@ import numpy as np
 from ...tiling.integers import check_static_int
 from ...tiling.operations import ReprStrEnum, RoundingMode
 from ..formats.dtypes import E8M0, FLOAT32, get_integer_range, is_integer
-from ..formats.float_format import FloatFormat, get_float_format
+from ..formats.float_format import get_float_format
 from ..specs import FloatSpec, IntegerSpec, QuantizationSpec, parse_rounding_mode
 
 Shape = tuple[int, ...]
@@ -57,6 +57,11 @@ class BlockFormat(NamedTuple):
         return is_integer(self.code_dtype) and get_integer_range(self.code_dtype)[0] == 0
 
     @property
+    def array_names(self) -> list[str]:
+        optional = {"zero_points": self.has_zero_points, "tensor_scale": self.has_tensor_scale}
+        return ["data", "scales", *(name for name in optional if optional[name])]
+
+    @property
     def max_code(self) -> float:
         if is_integer(self.code_dtype):
             return get_integer_range(self.code_dtype)[1] * 2.0**-self.fraction_bits
@@ -76,10 +81,8 @@ class BlockFormat(NamedTuple):
             quant_max = get_integer_range(self.code_dtype)[1]
             bounds = (0 if self.has_zero_points else -quant_max, quant_max)
             return IntegerSpec(byte_dtype, rounding, bounds, self.fraction_bits)
-        fmt: FloatFormat = get_float_format(self.code_dtype)
-        return FloatSpec(
-            fmt, self.code_dtype if self.bit_width == 8 else byte_dtype, rounding, True
-        )
+        dtype = self.code_dtype if self.bit_width == 8 else byte_dtype
+        return FloatSpec(get_float_format(self.code_dtype), dtype, rounding, saturate=True)
 
 
 BLOCK_FORMATS = {
@@ -105,6 +108,11 @@ class BlockSpec(NamedTuple):
     block_shape: Shape
     rounding: RoundingMode = RoundingMode.ROUND
     scale_rule: ScaleRule | None = None
+    batch_rank: int = 0  # the leading axes that index separate tensors
+
+    @property
+    def code_spec(self) -> QuantizationSpec:
+        return self.format.make_code_spec(self.rounding)
 
     def get_block_lengths(self, shape: Shape) -> Shape:
         """Returns the length of a block along each trailing axis of an array of `shape`."""

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...tiling.operations import RoundingMode
-from ..backends.config import BackendConfig
+from ..backends import Backend
+from ..context import CallContext
 from ..formats.bits import from_bits, get_magnitude_bits, to_bits
 from ..formats.dtypes import E8M0, FLOAT32
 from ..formats.float_format import get_float_format
 from ..quantization import kernels
 from ..quantization.cast import cast_to_float
-from ..quantization.division import divide_by_power_of_two
+from ..quantization.division import divide, divide_by_power_of_two
 from ..quantization.operands import Operands
+from ..rounding.rules import get_rules
 from ..specs import FloatSpec
 from .formats import BlockSpec, ScaleRule
 from .reduction import reduce_blocks
@@ -38,7 +40,7 @@ class BlockScales(NamedTuple):
 
 
 def compute_scales(
-    backend: BackendConfig, spec: BlockSpec, x: Array, tensor_scale: Array | None, batch_rank: int
+    backend: Backend, spec: BlockSpec, x: Array, tensor_scale: Array | None
 ) -> tuple[BlockScales, Array]:
     """Returns the scales of a float32 `x`, and the encoding of each block's largest magnitude.
 
@@ -54,17 +56,17 @@ def compute_scales(
     if spec.format.has_scale_rule:
         return BlockScales(_compute_mx_scales(spec, amax)), amax
     if spec.format.has_tensor_scale:
-        return _compute_two_level_scales(backend, spec, amax, tensor_scale, batch_rank), amax
+        return _compute_two_level_scales(backend, spec, amax, tensor_scale), amax
     return BlockScales(_compute_float_scale(backend, amax, spec.format.max_code)), amax
 
 
-def compute_steps(backend: BackendConfig, scales: BlockScales) -> Array:
+def compute_steps(backend: Backend, scales: BlockScales) -> Array:
     """Returns each block's scale, times the tensor scale if there is one."""
     if scales.tensor_scale is None:
         return scales.scales
     operands = Operands(scales.scales, _align_tensor_scale(scales.tensor_scale, scales.scales))
     spec = FloatSpec.from_dtype(scales.scales.dtype, RoundingMode.ROUND, saturate=True)
-    return kernels.dequantize(backend, operands, spec=spec, dtype=FLOAT32)
+    return kernels.dequantize(CallContext(backend), operands, spec=spec, dtype=FLOAT32)
 
 
 def replace_invalid_tensor_scale(tensor_scale: Array) -> tuple[Array, Array]:
@@ -94,16 +96,12 @@ def _compute_mx_scales(spec: BlockSpec, amax: Array) -> Array:
 
 
 def _compute_two_level_scales(
-    backend: BackendConfig,
-    spec: BlockSpec,
-    amax: Array,
-    tensor_scale: Array | None,
-    batch_rank: int,
+    backend: Backend, spec: BlockSpec, amax: Array, tensor_scale: Array | None
 ) -> BlockScales:
     fmt, max_code = get_float_format(spec.format.scale_dtype), int(spec.format.max_code)
     if tensor_scale is None:
         finite_amax = jnp.where(_is_finite(amax), amax, 0)
-        tensor_amax = finite_amax.max(tuple(range(batch_rank, amax.ndim)), initial=0)
+        tensor_amax = finite_amax.max(tuple(range(spec.batch_rank, amax.ndim)), initial=0)
         tensor_scale = _compute_float_scale(backend, tensor_amax, max_code * fmt.max_finite)
     else:
         tensor_scale, is_valid = replace_invalid_tensor_scale(tensor_scale)
@@ -111,25 +109,27 @@ def _compute_two_level_scales(
     is_subnormal = amax < _FLOAT32.encode_scalar(max_code * _FLOAT32.min_normal)
     normal = to_bits(_compute_float_scale(backend, amax, max_code))
     step = from_bits(jnp.where(is_subnormal, _divide_to_subnormal(amax, max_code), normal), FLOAT32)
-    ratio = backend.divide(backend, step, _align_tensor_scale(tensor_scale, step), False)
+    ratio = divide(CallContext(backend), step, _align_tensor_scale(tensor_scale, step))
     ratio = jnp.where(ratio < fmt.min_subnormal, fmt.min_subnormal, ratio)
     # Rounding the scale down would clip amax, and bias stochastic rounding.
     mode = RoundingMode.CEIL if spec.rounding is RoundingMode.STOCHASTIC else RoundingMode.ROUND
     scale_spec = FloatSpec.from_dtype(spec.format.scale_dtype, mode, saturate=True)
     return BlockScales(
-        cast_to_float(backend, scale_spec, backend.rules[mode], ratio), None, tensor_scale
+        cast_to_float(backend, scale_spec, get_rules(backend)[mode], ratio), None, tensor_scale
     )
 
 
 def _compute_affine_scales(
-    backend: BackendConfig, spec: BlockSpec, max_positive: Array, max_negative: Array
+    backend: Backend, spec: BlockSpec, max_positive: Array, max_negative: Array
 ) -> tuple[BlockScales, Array]:
     amax, smaller = jnp.maximum(max_positive, max_negative), jnp.minimum(max_positive, max_negative)
     scales = _compute_float_scale(backend, amax, spec.format.max_code, addend=smaller)
     operands = Operands(from_bits(max_negative, FLOAT32), scales)
     zero_point_spec = spec.format.make_code_spec(RoundingMode.ROUND)
     if spec.rounding is not RoundingMode.STOCHASTIC:
-        return BlockScales(scales, kernels.quantize(backend, operands, spec=zero_point_spec)), amax
+        return BlockScales(
+            scales, kernels.quantize(CallContext(backend), operands, spec=zero_point_spec)
+        ), amax
 
     def cover_range(zero_point: Array) -> tuple[Array, Array]:
         """Returns the encoding of the least scale that clips neither end, and its zero point."""
@@ -142,7 +142,7 @@ def _compute_affine_scales(
 
     # Rounding the zero point to nearest would clip one end, and bias stochastic rounding.
     floor_spec = spec.format.make_code_spec(RoundingMode.FLOOR)
-    below = kernels.quantize(backend, operands, spec=floor_spec).astype(jnp.int32)
+    below = kernels.quantize(CallContext(backend), operands, spec=floor_spec).astype(jnp.int32)
     lower, upper = cover_range(below), cover_range(below + 1)
     zero_points = jnp.where(_is_finite(amax), jnp.where(upper[0] < lower[0], upper[1], lower[1]), 0)
     scales = from_bits(jnp.minimum(lower[0], upper[0]), FLOAT32)
@@ -150,7 +150,7 @@ def _compute_affine_scales(
 
 
 def _compute_float_scale(
-    backend: BackendConfig, amax: Array, divisor: Array | float, addend: Array | None = None
+    backend: Backend, amax: Array, divisor: Array | float, addend: Array | None = None
 ) -> Array:
     """Returns `max((amax + addend) / divisor, 2**-126)`, or NaN if `amax` is not finite.
 
@@ -161,8 +161,8 @@ def _compute_float_scale(
     dividend = from_bits(amax - exponent_offset, FLOAT32)
     if addend is not None:
         binade = exponent.astype(jnp.uint8)
-        dividend += divide_by_power_of_two(backend, from_bits(addend, FLOAT32), binade, False)
-    quotient = backend.divide(backend, dividend, jnp.asarray(divisor, FLOAT32), False)
+        dividend += divide_by_power_of_two(CallContext(backend), from_bits(addend, FLOAT32), binade)
+    quotient = divide(CallContext(backend), dividend, jnp.asarray(divisor, FLOAT32))
     bits = jnp.maximum(to_bits(quotient) + exponent_offset, _FLOAT32.min_normal_bits)
     return from_bits(jnp.where(_is_finite(amax), bits, _FLOAT32.nan_bits), FLOAT32)
 

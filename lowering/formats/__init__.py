@@ -1,1 +1,1 @@
-"""Number formats: their descriptions, bit operations and exact conversions."""
+"""Number formats: their descriptions and bit operations."""

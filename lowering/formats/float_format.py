@@ -32,11 +32,11 @@ class FloatFormat:
     exponent_bits: int
     mantissa_bits: int
     _: dataclasses.KW_ONLY
-    extra_bias: int = dataclasses.field(default=0, repr=False)
-    has_infinity: bool = dataclasses.field(default=True, repr=False)
-    has_nan: bool = dataclasses.field(default=True, repr=False)
-    has_negative_zero: bool = dataclasses.field(default=True, repr=False)  # else it encodes NaN
-    is_signed: bool = dataclasses.field(default=True, repr=False)
+    extra_bias: int = 0
+    has_infinity: bool = True
+    has_nan: bool = True
+    has_negative_zero: bool = True  # else it encodes NaN
+    is_signed: bool = True
 
     def __post_init__(self) -> None:
         # It takes a mantissa bit to tell NaN from infinity, and two exponent bits for normals.
@@ -46,6 +46,11 @@ class FloatFormat:
             if count > maximum:
                 raise ValueError(f"{name} must be at most {maximum}, got {count}")
             object.__setattr__(self, name, count)
+
+    def __repr__(self) -> str:
+        """Omits the defaults. A jaxpr shows this, so it must tell formats apart."""
+        fields = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        return f"FloatFormat({', '.join(f'{f.name}={getattr(self, f.name)}' for f in fields)})"
 
     @property
     def bit_width(self) -> int:

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..backends.config import BackendConfig
+from ..context import CallContext
+from ..conversions import upcast_to_float32
 from ..formats.bits import copy_sign, from_bits, get_magnitude_bits, get_sign_bit, to_bits
-from ..formats.conversions import upcast_to_float32
 from ..formats.dtypes import FLOAT32, get_bit_width, is_integral
 from ..formats.float_format import get_float_format
 from ..indexing import broadcast_like
@@ -23,14 +23,12 @@ def get_sum_dtype(param_dtype: np.dtype) -> np.dtype:
     return FLOAT32 if is_narrow else param_dtype
 
 
-def add_update(backend: BackendConfig, param: Array, update: Array) -> Array:
+def add_update(context: CallContext, param: Array, update: Array) -> Array:
     """For a `param` of 8 bits or fewer, a finite sum is clamped to the range of its dtype."""
     if get_sum_dtype(param.dtype) == param.dtype:
         return (param + broadcast_like(update, param)).astype(param.dtype)
-    update = convert_step(backend, update, FLOAT32)
-    total = _add_exactly(
-        upcast_to_float32(param, backend.native_conversion_dtypes), broadcast_like(update, param)
-    )
+    update = convert_step(context, update, FLOAT32)
+    total = _add_exactly(upcast_to_float32(context.backend, param), broadcast_like(update, param))
     if (fmt := get_float_format(param.dtype)).bit_width > 8:
         return total
     return jnp.where(jnp.isinf(total), total, clamp_magnitude(total, fmt.max_finite))

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...tiling.operations import DIRECTED_MODES, RoundingMode
-from ..backends.config import BackendConfig
+from ...tiling.operations import RoundingMode
+from ..backends import Backend
+from ..conversions import count_truncated_bits, to_float64, upcast_to_float32
 from ..formats.bits import (
     copy_sign,
     from_bits,
@@ -13,11 +14,10 @@ from ..formats.bits import (
     round_with_magic_number,
     to_bits,
 )
-from ..formats.conversions import count_truncated_bits, to_float64, upcast_to_float32
 from ..formats.dtypes import FLOAT32
 from ..formats.float_format import FloatFormat, get_float_format
 from ..rounding.bitwise_kernels import RoundingBits, shift_right_rounded
-from ..rounding.rules import RoundingRule
+from ..rounding.rules import RoundingRule, get_rules
 from ..specs import FloatSpec
 from ..xla_workarounds import (
     clear_sign_bit,
@@ -25,40 +25,43 @@ from ..xla_workarounds import (
     prevent_excess_precision,
     prevent_implicit_saturation,
 )
+from .methods import Method, select_method
 
 
-def cast_to_float(backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
-    """Selects the cheapest exact method. `rule` implements `spec.rounding`."""
-    fmt, mode = spec.format, spec.rounding
-    if not fmt.is_signed:
-        return _cast_to_e8m0(spec, rule, x)
+def cast_to_float(
+    backend: Backend, spec: FloatSpec, rule: RoundingRule, x: Array, *, may_have_nan: bool = True
+) -> Array:
+    """`rule` implements `spec.rounding`."""
+    fmt = spec.format
     if fmt.bit_width > get_float_format(x.dtype).bit_width:
         x = to_float64(x)
     clamped = _saturate_to_finite(x, fmt.max_finite) if spec.saturate else x
     if spec.dtype == x.dtype:
         return clamped
-    is_native = x.dtype == FLOAT32 and spec.dtype in backend.native_conversion_dtypes
-    if is_native and mode is RoundingMode.ROUND:
-        clamped = jnp.clip(x, -fmt.max_finite, fmt.max_finite) if spec.saturate else x
-        if not spec.saturate and not fmt.has_infinity:
-            clamped = prevent_implicit_saturation(x, fmt)
-        return prevent_excess_precision(prevent_excess_precision(clamped).astype(spec.dtype))
-    if count_truncated_bits(fmt, get_float_format(x.dtype)):
-        return _cast_by_shifting(backend, spec, rule, clamped)
-    if is_native and fmt.bit_width == 16 and mode in (*DIRECTED_MODES, RoundingMode.ODD):
-        return _cast_natively_and_correct(spec, rule.preprocess(clamped))
-    if is_native and fmt.bit_width == 16 and mode is RoundingMode.ROUND_AWAY:
-        with_sticky_bit = from_bits(to_bits(clamped) | 1, FLOAT32)  # turns infinity into NaN
-        untied = jnp.where(with_sticky_bit == with_sticky_bit, with_sticky_bit, clamped)
-        return prevent_excess_precision(untied.astype(spec.dtype))
-    return from_bits(_encode_float(backend, spec, rule, x), spec.dtype)
+    match method := select_method(backend, fmt, spec.rounding, x):
+        case Method.EXPONENT:
+            return _cast_to_e8m0(spec, rule, x)
+        case Method.DISCARD_BITS:
+            return _cast_by_shifting(spec, rule, clamped, may_have_nan)
+        case Method.NATIVE:
+            if spec.saturate:
+                x = jnp.clip(x, -fmt.max_finite, fmt.max_finite)
+            elif not fmt.has_infinity:
+                x = prevent_implicit_saturation(x, fmt)
+            return prevent_excess_precision(prevent_excess_precision(x).astype(spec.dtype))
+        case Method.NATIVE_UNTIED:
+            with_sticky_bit = from_bits(to_bits(clamped) | 1, FLOAT32)  # turns infinity into NaN
+            untied = jnp.where(with_sticky_bit == with_sticky_bit, with_sticky_bit, clamped)
+            return prevent_excess_precision(untied.astype(spec.dtype))
+        case Method.NATIVE_CORRECTED:
+            return _cast_natively_and_correct(backend, spec, rule.preprocess(clamped))
+    code = _MAGNITUDE_ENCODERS[method](spec, rule, x)
+    return from_bits(_add_sign_and_nan(fmt, code, x, may_have_nan), spec.dtype)
 
 
-def cast_to_nearest(
-    backend: BackendConfig, x: Array, dtype: np.dtype, *, saturate: bool = False
-) -> Array:
-    spec = FloatSpec.from_dtype(dtype, RoundingMode.ROUND, saturate)
-    return cast_to_float(backend, spec, backend.rules[spec.rounding], x)
+def cast_to_nearest(backend: Backend, x: Array, dtype: np.dtype) -> Array:
+    spec = FloatSpec.from_dtype(dtype, RoundingMode.ROUND, saturate=False)
+    return cast_to_float(backend, spec, get_rules(backend)[spec.rounding], x)
 
 
 def _round_to_ulps(rule: RoundingRule, x: Array, fmt: FloatFormat) -> tuple[Array, Array]:
@@ -75,12 +78,13 @@ def _round_to_ulps(rule: RoundingRule, x: Array, fmt: FloatFormat) -> tuple[Arra
     return rule.float_kernel(rule.preprocess(x) * reciprocal_ulp), ulp_bits
 
 
-def round_to_format(rule: RoundingRule, x: Array, fmt: FloatFormat) -> Array:
-    """Returns the rounded value in the dtype of `x`, as if `fmt` had no largest exponent."""
-    if _is_fixed_point_rounding(rule, x, fmt):  # discards what that encoding cannot represent
-        magnitude = clear_sign_bit(x)
-        fixed_point = prevent_excess_precision(magnitude + fmt.min_normal) - fmt.min_normal
-        x = copy_sign(jnp.where(magnitude < fmt.min_normal, fixed_point, magnitude), x)
+def round_to_format(backend: Backend, spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
+    """Returns the rounded value in the dtype of `x`, as if the format had no largest exponent."""
+    fmt = spec.format
+    if select_method(backend, fmt, spec.rounding, x) is Method.FIXED_POINT:
+        magnitude = clear_sign_bit(x)  # a subnormal must lose the same bits as in `cast_to_float`
+        subnormal = prevent_excess_precision(_align_subnormal(magnitude, fmt)) - fmt.min_normal
+        x = copy_sign(jnp.where(magnitude < fmt.min_normal, subnormal, magnitude), x)
     ulp_count, ulp_bits = _round_to_ulps(rule, x, fmt)
     return ulp_count * from_bits(ulp_bits, x.dtype)
 
@@ -108,18 +112,12 @@ def _saturate_to_finite(x: Array, limit: float) -> Array:
     return copy_sign(from_bits(magnitude, x.dtype), x)
 
 
-def _encode_float(backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
-    """For any format. The bits above the width of `spec.dtype` are arbitrary."""
-    source, fmt = get_float_format(x.dtype), spec.format
-    if spec.rounding is RoundingMode.ROUND and fmt.has_negative_zero:
-        code = _encode_nearest_magnitude(spec, x)
-    elif _is_fixed_point_rounding(rule, x, fmt):
-        code = _encode_stochastic_magnitude(spec, rule, x)
-    else:
-        code = _encode_magnitude(spec, rule, x)
+def _add_sign_and_nan(fmt: FloatFormat, code: Array, x: Array, may_have_nan: bool) -> Array:
+    """Completes the encoding of a magnitude. The bits above the width of `fmt` are arbitrary."""
+    source = get_float_format(x.dtype)
     sign = (to_bits(x) >> (source.bit_width - fmt.bit_width)) & fmt.sign_mask
     is_nan = get_magnitude_bits(x) > source.max_non_nan_bits
-    if not backend.may_have_nan and fmt.has_negative_zero:
+    if not may_have_nan and fmt.has_negative_zero:
         return code | sign
     if not fmt.has_nan:
         return jnp.where(is_nan, 0, code | sign)
@@ -137,10 +135,13 @@ def _encode_magnitude(spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
     return jnp.minimum(code, _get_max_code(spec, rule, x))
 
 
-def _encode_nearest_magnitude(spec: FloatSpec, x: Array) -> Array:
-    """Adds a number whose ULP is that of `x` in the format, and whose low bits are the offset."""
-    source, fmt = get_float_format(x.dtype), spec.format
-    magnitude = _clamp_to_encodable(spec, x)
+def _encode_nearest_magnitude(spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
+    """Adds a float so large that its ULP is that of `x` in the format.
+
+    The sum's lowest bits are then the rounded significand. The addend's own lowest bits count the
+    encodings of the lower binades, which turns that significand into the encoding.
+    """
+    source, fmt, magnitude = get_float_format(x.dtype), spec.format, _clamp_to_encodable(spec, x)
     min_normal_bits = source.encode_scalar(fmt.min_normal)
     shift = source.mantissa_bits - fmt.mantissa_bits
     binade_bits = jnp.maximum(to_bits(magnitude) & source.max_non_nan_bits, min_normal_bits)
@@ -148,20 +149,27 @@ def _encode_nearest_magnitude(spec: FloatSpec, x: Array) -> Array:
     return to_bits(magnitude + from_bits(binade_bits + constant + (binade_bits >> shift), x.dtype))
 
 
-def _is_fixed_point_rounding(rule: RoundingRule, x: Array, fmt: FloatFormat) -> bool:
-    """Up to 8 bits, at least 17 bits of float32 remain below the ULP even of a subnormal result."""
-    return rule.random_bits is not None and x.dtype == FLOAT32 and fmt.bit_width <= 8
-
-
 def _encode_stochastic_magnitude(spec: FloatSpec, rule: RoundingRule, x: Array) -> Array:
     """Rebiases `x`, so that its bits are the encoding as a fixed-point number, and adds noise."""
     source, fmt, magnitude = get_float_format(x.dtype), spec.format, _clamp_to_encodable(spec, x)
-    subnormal = to_bits(magnitude + fmt.min_normal)  # the sum has the ULP of the lowest binade
+    subnormal = to_bits(_align_subnormal(magnitude, fmt))
     normal = to_bits(magnitude) + source.min_normal_bits
     fixed_point = jnp.maximum(subnormal, normal) - source.encode_scalar(fmt.min_normal)
     assert rule.random_bits is not None
     shift = source.mantissa_bits - fmt.mantissa_bits
     return (fixed_point + ((1 << shift) - 1) - (rule.random_bits >> fmt.mantissa_bits)) >> shift
+
+
+_MAGNITUDE_ENCODERS = {
+    Method.SCALE: _encode_magnitude,
+    Method.MAGIC_NUMBER: _encode_nearest_magnitude,
+    Method.FIXED_POINT: _encode_stochastic_magnitude,
+}
+
+
+def _align_subnormal(magnitude: Array, fmt: FloatFormat) -> Array:
+    """Moves a subnormal of `fmt` into its lowest binade, where the mantissa is fixed-point."""
+    return magnitude + fmt.min_normal
 
 
 def _clamp_to_encodable(spec: FloatSpec, x: Array) -> Array:
@@ -178,10 +186,10 @@ def _get_max_code(spec: FloatSpec, rule: RoundingRule, x: Array) -> Array | int:
     return spec.format.max_finite_bits + can_overflow(rule, x).astype(to_bits(x).dtype)
 
 
-def _cast_natively_and_correct(spec: FloatSpec, x: Array) -> Array:
+def _cast_natively_and_correct(backend: Backend, spec: FloatSpec, x: Array) -> Array:
     """Rounds to nearest in hardware, and moves one ULP back where that was the wrong direction."""
     nearest = prevent_excess_precision(x).astype(spec.dtype)
-    bits, value = to_bits(nearest), upcast_to_float32(nearest, (spec.dtype,))
+    bits, value = to_bits(nearest), upcast_to_float32(backend, nearest)
     if spec.rounding in (RoundingMode.TRUNC, RoundingMode.ODD):
         bits -= (to_bits(value) > to_bits(x)).astype(bits.dtype)  # ordered by magnitude
         is_inexact = spec.rounding is RoundingMode.ODD and to_bits(value) != to_bits(x)
@@ -192,15 +200,13 @@ def _cast_natively_and_correct(spec: FloatSpec, x: Array) -> Array:
     return from_bits(bits + jnp.where(value < x, upward_increment, 0), spec.dtype)
 
 
-def _cast_by_shifting(
-    backend: BackendConfig, spec: FloatSpec, rule: RoundingRule, x: Array
-) -> Array:
+def _cast_by_shifting(spec: FloatSpec, rule: RoundingRule, x: Array, may_have_nan: bool) -> Array:
     """For a format with the exponents of `x`, so subnormals and overflow need no special case."""
     # The default NaN has a mantissa bit that survives, and none that could carry into the sign.
     has_constant_increment = spec.rounding in (RoundingMode.TRUNC, RoundingMode.ROUND_AWAY)
     nan = make_non_constant_nan(x) if has_constant_increment else jnp.full_like(x, np.nan)
     x = prevent_excess_precision(x)
-    bits = to_bits(lax.select(x != x, nan, x) if backend.may_have_nan else x)
+    bits = to_bits(lax.select(x != x, nan, x) if may_have_nan else x)
     bit_count = count_truncated_bits(spec.format, get_float_format(x.dtype))
     return from_bits(shift_right_rounded(rule.threshold, bits, bit_count), spec.dtype)
 

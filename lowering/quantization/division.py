@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..backends.config import BackendConfig
+from ..context import CallContext
+from ..conversions import decode_power_of_two
 from ..formats.bits import copy_sign, from_bits, get_magnitude_bits, get_sign_bit, to_bits
-from ..formats.conversions import decode_power_of_two
 from ..formats.dtypes import E8M0, FLOAT32, FLOAT64, allow_64_bits
 from ..formats.float_format import get_float_format
 from ..xla_workarounds import (
@@ -32,56 +32,48 @@ _MAX_ERROR_ULPS = 4
 _MAX_ACCURATE_DIVISOR = 2.0**111  # above it, a TPU before v6 is about 200 ULPs off
 
 
-def divide_prescaled(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
-    """For hardware with exact division."""
-    return prevent_reciprocal_rewrite(*_normalize_operands(backend, x, step, keeps_extremes))
-
-
-def divide_and_correct(
-    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
-) -> Array:
-    """For hardware whose float32 division is approximate."""
-    dividend, divisor = _normalize_operands(backend, x, step, keeps_extremes)
-    if x.dtype == FLOAT64:
-        return lax.div(dividend, divisor)
+def divide(context: CallContext, x: Array, step: Array, keeps_extremes: bool = False) -> Array:
+    method = context.backend.division if x.dtype == FLOAT32 else "exact"
+    is_plain = not (context.may_flush or keeps_extremes)
+    terms = (step,) if is_plain else _compute_step_terms(step, keeps_extremes)
+    if method == "float64":
+        if not is_plain:
+            x = copy_sign(scale_magnitude(x, *context.expand_terms(terms[1:], x)), x)
+        return _divide_in_float64(context, x, terms[0])
+    divisor, *scaling = context.expand_terms(terms, x)
+    if not is_plain:  # the divisor takes the sign of the quotient
+        divisor = from_bits(to_bits(divisor) ^ get_sign_bit(x), x.dtype)
+        x = scale_magnitude(x, *scaling)
+    if method == "exact":
+        return prevent_reciprocal_rewrite(x, divisor)
     factor = jnp.where(clear_sign_bit(divisor) > _MAX_ACCURATE_DIVISOR, 2.0**-32, jnp.ones_like(x))
-    return correct_quotient(dividend, divisor, lax.div(dividend * factor, divisor * factor))
+    return correct_quotient(x, divisor, lax.div(x * factor, divisor * factor))
 
 
-def divide_in_float64(backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool) -> Array:
-    """For hardware that has fast float64."""
-    if x.dtype == FLOAT64:
-        return divide_prescaled(backend, x, step, keeps_extremes)
-    divisor, *terms = _compute_step_terms(step, keeps_extremes)
-    dividend = copy_sign(scale_magnitude(x, *backend.broadcast_terms(tuple(terms), x)), x)
-    return divide_natively_in_float64(backend, dividend, divisor, False)
+def _divide_in_float64(context: CallContext, x: Array, step: Array) -> Array:
+    """A quotient of 24-bit numbers is never within 2**-49 of a rounding boundary.
 
-
-def divide_natively_in_float64(
-    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
-) -> Array:
-    """Where subnormals are preserved or absent.
-
-    A quotient of 24-bit numbers is never within 2**-49 of a rounding boundary, so a product with
-    the float64 reciprocal rounds to the same float32.
+    So a product with the float64 reciprocal rounds to the same float32.
     """
-    if keeps_extremes:
-        return divide_in_float64(backend, x, step, keeps_extremes)
     with allow_64_bits():
         step = prevent_excess_precision(step).astype(FLOAT64)
         # The addend changes only a zero step, whose reciprocal is then huge but finite.
         reciprocal = 1 / copy_sign(clear_sign_bit(step) + 2.0**-500, step)
-        product = prevent_excess_precision(x).astype(FLOAT64) * backend.broadcast(reciprocal, x)
+        product = prevent_excess_precision(x).astype(FLOAT64) * context.expand(reciprocal, x)
         return product.astype(FLOAT32)
 
 
 def divide_by_power_of_two(
-    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
+    context: CallContext, x: Array, step: Array, keeps_extremes: bool = False
 ) -> Array:
     """For a `step` in `float8_e8m0fnu` or its bytes, which needs only multiplications."""
     fmt, step_format = get_float_format(x.dtype), get_float_format(E8M0)
     biased = lax.bitcast_convert_type(step, jnp.uint8).astype(f"int{fmt.bit_width}")
     exponent = step_format.bias - biased  # of the reciprocal
+    if not (context.may_flush or keeps_extremes) and x.dtype == FLOAT32:
+        # Negating the exponent leaves NaN, 255, unchanged modulo 256.
+        reciprocal = decode_power_of_two((2 * step_format.bias - biased).astype(jnp.uint8))
+        return prevent_excess_precision(x) * context.expand_terms((reciprocal,), x)[0]
 
     def make_power(exponent: Array) -> Array:
         return from_bits((exponent + fmt.bias) << fmt.mantissa_bits, x.dtype)
@@ -93,23 +85,9 @@ def divide_by_power_of_two(
     scaled_ulp = make_power(
         jnp.maximum(exponent + fmt.min_exponent - fmt.mantissa_bits, fmt.min_exponent)
     )
-    terms = backend.broadcast_terms((first_factor, second_factor, scaled_ulp), x)
+    terms = context.expand_terms((first_factor, second_factor, scaled_ulp), x)
     normal = to_bits(clear_sign_bit(x * terms[0]) * terms[1])
     return copy_sign(from_bits(jnp.maximum(normal, scale_subnormal(x, terms[2])), x.dtype), x)
-
-
-def multiply_by_reciprocal(
-    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
-) -> Array:
-    """As `divide_by_power_of_two`, where subnormals are preserved or cannot matter."""
-    if keeps_extremes or x.dtype != FLOAT32:
-        return divide_by_power_of_two(backend, x, step, keeps_extremes)
-    # Negating the exponent leaves NaN, 255, unchanged modulo 256.
-    biased = 2 * get_float_format(E8M0).bias - lax.bitcast_convert_type(step, jnp.uint8).astype(
-        jnp.int32
-    )
-    reciprocal = decode_power_of_two(biased.astype(jnp.uint8))
-    return prevent_excess_precision(x) * backend.broadcast_terms((reciprocal,), x)[0]
 
 
 def _compute_step_terms(step: Array, keeps_extremes: bool) -> tuple[Array, ...]:
@@ -118,28 +96,14 @@ def _compute_step_terms(step: Array, keeps_extremes: bool) -> tuple[Array, ...]:
     prescaled = prescale_step(step, threshold=None if keeps_extremes else 1.0)
     exponent = get_prescale_exponent(step)
     # Unless the step is tiny, a lower limit on the dividend keeps quotients from underflowing.
-    min_dividend_bits = (
-        get_magnitude_bits(step) - (exponent + fmt.mantissa_bits) * fmt.min_normal_bits
-    )
-    min_dividend = (
-        from_bits(min_dividend_bits, step.dtype) if keeps_extremes else jnp.zeros_like(step)
-    )
+    limit_offset = (exponent + fmt.mantissa_bits) * fmt.min_normal_bits
+    limit = from_bits(get_magnitude_bits(step) - limit_offset, step.dtype)
+    min_dividend = limit if keeps_extremes else jnp.zeros_like(step)
     scaled_ulp = jnp.where(prescaled.is_tiny, get_prescaled_min_subnormal(step), min_dividend)
     # A zero step becomes the smallest normal divisor, for which any non-zero dividend overflows.
     scaled_ulp = jnp.where(get_magnitude_bits(step) == 0, 2.0**exponent, scaled_ulp)
     divisor_bits = jnp.maximum(get_magnitude_bits(prescaled.step), fmt.min_normal_bits)
     return from_bits(divisor_bits | get_sign_bit(step), step.dtype), prescaled.prescale, scaled_ulp
-
-
-def _normalize_operands(
-    backend: BackendConfig, x: Array, step: Array, keeps_extremes: bool
-) -> tuple[Array, Array]:
-    """Returns a non-negative dividend and a divisor of the quotient's sign."""
-    divisor, prescale, scaled_ulp = backend.broadcast_terms(
-        _compute_step_terms(step, keeps_extremes), x
-    )
-    divisor = from_bits(to_bits(divisor) ^ get_sign_bit(x), x.dtype)
-    return scale_magnitude(x, prescale, scaled_ulp), divisor
 
 
 def correct_quotient(dividend: Array, divisor: Array, estimate: Array) -> Array:

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ...tiling.operations import DIRECTED_MODES
-from ..backends.config import BackendConfig
+from ..backends import Backend
+from ..context import CallContext
 from ..formats.bits import round_with_magic_number, to_bits
 from ..formats.dtypes import FLOAT32, FLOAT64, get_bit_width, get_integer_range, is_integer
 from ..formats.float_format import get_float_format
@@ -36,7 +37,7 @@ def fits_float32_significand(spec: IntegerSpec, zero_point: Array | None) -> boo
 
 
 def encode_integer(
-    backend: BackendConfig,
+    context: CallContext,
     spec: IntegerSpec,
     rule: RoundingRule,
     quotient: Array,
@@ -45,15 +46,15 @@ def encode_integer(
     """Returns `clip(round(quotient) + zero_point)` in the dtype of `spec`."""
     code = rule.round_to_integral(quotient)
     if fits_float32_significand(spec, zero_point):
-        return convert_with_magic_number(backend, spec, code, zero_point)
+        return convert_with_magic_number(context, spec, code, zero_point)
     if is_integer(spec.dtype):
-        return _encode_wide_integer(backend, spec, code, zero_point)
+        return _encode_wide_integer(context.backend, spec, code, zero_point)
     code = _add_zero_point(code.astype(_get_wider_dtype(spec.dtype, code.dtype)), zero_point)
     if code.dtype != spec.dtype:
         # float32 omits integers above 2**24. To nearest, rounding `code` would round twice.
         source = code if spec.rounding in DIRECTED_MODES else _add_zero_point(quotient, zero_point)
         large_code = cast_to_float(
-            backend, FloatSpec.from_dtype(spec.dtype, spec.rounding, False), rule, source
+            context.backend, FloatSpec.from_dtype(spec.dtype, spec.rounding, False), rule, source
         )
         is_large = clear_sign_bit(code) > float(get_integer_range(spec.dtype)[1])
         code = jnp.where(is_large, large_code, code.astype(spec.dtype))
@@ -63,11 +64,11 @@ def encode_integer(
 
 
 def convert_with_magic_number(
-    backend: BackendConfig, spec: IntegerSpec, value: Array, zero_point: Array | None
+    context: CallContext, spec: IntegerSpec, value: Array, zero_point: Array | None
 ) -> Array:
     """Rounds to nearest and converts, in fewer instructions than XLA's conversion."""
     code = _add_zero_point(
-        jnp.where(value == value, value, 0) if backend.may_have_nan else value, zero_point
+        jnp.where(value == value, value, 0) if context.may_have_nan else value, zero_point
     )
     quant_min, quant_max = spec.limits
     code = jnp.where(code > quant_min, code, quant_min)
@@ -75,7 +76,7 @@ def convert_with_magic_number(
     return round_with_magic_number(code).astype(spec.dtype)
 
 
-def convert_to_integer(backend: BackendConfig, rounded: Array, dtype: np.dtype) -> Array:
+def convert_to_integer(backend: Backend, rounded: Array, dtype: np.dtype) -> Array:
     """Saturates, and converts NaN to 0. Neither StableHLO nor Mosaic specifies that."""
     if backend.conversion_saturates:
         return rounded.astype(dtype)
@@ -121,7 +122,7 @@ def _add_zero_point(value: Array, zero_point: Array | None) -> Array:
 
 
 def _encode_wide_integer(
-    backend: BackendConfig, spec: IntegerSpec, rounded: Array, zero_point: Array | None
+    backend: Backend, spec: IntegerSpec, rounded: Array, zero_point: Array | None
 ) -> Array:
     """For codes too large to add as floats."""
     dtype = spec.dtype

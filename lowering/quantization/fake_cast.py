@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...tiling.operations import RoundingMode
-from ..backends.config import BackendConfig
+from ..backends import Backend
+from ..context import CallContext
+from ..conversions import downcast_exact, upcast_to_float32
 from ..formats.bits import copy_sign, from_bits, get_magnitude_bits, to_bits
-from ..formats.conversions import downcast_exact, upcast_to_float32
-from ..formats.dtypes import FLOAT32, get_compute_dtype
+from ..formats.dtypes import get_compute_dtype
 from ..formats.float_format import FloatFormat, get_float_format
 from ..rounding.bitwise_kernels import RoundingBits
 from ..rounding.rules import RoundingRule, identity
@@ -19,26 +19,23 @@ from ..specs import FloatSpec
 from ..xla_workarounds import clear_sign_bit, prevent_excess_precision, select_bits
 from .cast import can_overflow, cast_to_float, clamp_magnitude, round_to_format
 from .kernels import select_rule
+from .methods import Method, reaches_subnormals, select_method
 from .operands import Operands
 
 
-def fake_cast(backend: BackendConfig, operands: Operands, *, spec: FloatSpec) -> Array:
+def fake_cast(context: CallContext, operands: Operands, *, spec: FloatSpec) -> Array:
     """Returns the value of `x` in `spec.format`, in `spec.dtype`."""
-    fmt, result_format = spec.format, get_float_format(spec.dtype)
-    x = upcast_to_float32(operands.x, backend.native_conversion_dtypes)
+    backend, fmt, result_format = context.backend, spec.format, get_float_format(spec.dtype)
+    x = upcast_to_float32(backend, operands.x)
     rule, limit = select_rule(backend, spec.rounding, x, operands.random_bits), _get_limit(spec)
-    native_dtypes = {get_float_format(dtype): dtype for dtype in backend.native_conversion_dtypes}
-    if (
-        spec.dtype == x.dtype == FLOAT32
-        and fmt in native_dtypes
-        and spec.rounding is RoundingMode.ROUND
-    ):
-        narrow = cast_to_float(backend, spec._replace(dtype=native_dtypes[fmt]), rule, x)
-        return upcast_to_float32(narrow, backend.native_conversion_dtypes)
-    if spec.saturate and _has_narrower_range(fmt, x) and fmt.max_finite == limit:
-        value = _round_unbounded(fmt, rule, x, limit)
+    if select_method(backend, fmt, spec.rounding, x) is Method.NATIVE and spec.dtype == x.dtype:
+        (dtype,) = (each for each in backend.native_dtypes if get_float_format(each) == fmt)
+        narrow = cast_to_float(backend, spec._replace(dtype=dtype), rule, x)
+        return upcast_to_float32(backend, narrow)
+    if spec.saturate and not reaches_subnormals(fmt, x) and fmt.max_finite == limit:
+        value = _round_unbounded(backend, spec, rule, x, limit)
     else:
-        value = _round_unbounded(fmt, rule, x)
+        value = _round_unbounded(backend, spec, rule, x)
         if spec.saturate or not _carries_into_infinity(spec, x):
             non_finite = np.inf if fmt.has_infinity else np.nan
             overflow = jnp.where(
@@ -48,20 +45,16 @@ def fake_cast(backend: BackendConfig, operands: Operands, *, spec: FloatSpec) ->
     if not fmt.has_negative_zero:
         value = jnp.where(value == 0, 0, value)
     if result_format.bit_width > 8 and get_compute_dtype(spec.dtype) == x.dtype:
-        return prevent_excess_precision(
-            downcast_exact(value, spec.dtype, backend.native_conversion_dtypes)
-        )
+        return prevent_excess_precision(downcast_exact(backend, value, spec.dtype))
     result_spec = FloatSpec.from_dtype(spec.dtype, spec.rounding, not result_format.has_nan)
     return cast_to_float(backend, result_spec, rule, value)
 
 
-def compute_saturation_mask(
-    backend: BackendConfig, operands: Operands, *, spec: FloatSpec
-) -> Array:
+def compute_saturation_mask(context: CallContext, operands: Operands, *, spec: FloatSpec) -> Array:
     """True where `fake_cast` returns its limit for a value that rounds beyond it."""
-    x = upcast_to_float32(operands.x, backend.native_conversion_dtypes)
+    backend, x = context.backend, upcast_to_float32(context.backend, operands.x)
     rule = select_rule(backend, spec.rounding, x, operands.random_bits)
-    is_beyond_limit = clear_sign_bit(_round_unbounded(spec.format, rule, x)) > _get_limit(spec)
+    is_beyond_limit = clear_sign_bit(_round_unbounded(backend, spec, rule, x)) > _get_limit(spec)
     return is_beyond_limit if spec.saturate else is_beyond_limit & ~can_overflow(rule, x)
 
 
@@ -80,23 +73,16 @@ def _get_limit(spec: FloatSpec) -> float:
 
 def _carries_into_infinity(spec: FloatSpec, x: Array) -> bool:
     """Whether rounding the bits of `x` overflows correctly by itself."""
-    return (
-        spec.format.has_infinity
-        and spec.format.bias == get_float_format(spec.dtype).bias == get_float_format(x.dtype).bias
-    )
-
-
-def _has_narrower_range(fmt: FloatFormat, x: Array) -> bool:
-    """Whether even the smallest ULP of `fmt` exceeds every subnormal of the dtype of `x`."""
-    return fmt.min_exponent - fmt.mantissa_bits > get_float_format(x.dtype).min_exponent
+    formats = spec.format, get_float_format(spec.dtype), get_float_format(x.dtype)
+    return spec.format.has_infinity and len({fmt.bias for fmt in formats}) == 1
 
 
 def _round_unbounded(
-    fmt: FloatFormat, rule: RoundingRule, x: Array, limit: float | None = None
+    backend: Backend, spec: FloatSpec, rule: RoundingRule, x: Array, limit: float | None = None
 ) -> Array:
-    """Rounds as if `fmt` had no largest exponent. A narrower range may be given a `limit`."""
-    source = get_float_format(x.dtype)
-    if _has_narrower_range(fmt, x):
+    """Rounds as if the format had no largest exponent. A narrower range may be given a `limit`."""
+    source, fmt = get_float_format(x.dtype), spec.format
+    if not reaches_subnormals(fmt, x):
         # Clamping keeps the reciprocal ULP normal. Any value past this bound overflows anyway.
         clamped = clamp_magnitude(rule.preprocess(x), limit or 2.0 ** (fmt.max_exponent + 2))
         # Mantissa bits that `x` lacks only extend the subnormal range.
@@ -104,7 +90,8 @@ def _round_unbounded(
         fmt = dataclasses.replace(
             fmt, mantissa_bits=fmt.mantissa_bits - excess, extra_bias=fmt.extra_bias + excess
         )
-        return round_to_format(rule._replace(preprocess=identity), clamped, fmt)
+        spec, rule = spec._replace(format=fmt), rule._replace(preprocess=identity)
+        return round_to_format(backend, spec, rule, clamped)
     bits, mask = to_bits(prevent_excess_precision(x)), _compute_discard_mask(fmt, x)
     is_even = (bits & (mask + 1) == 0).astype(bits.dtype)
     threshold = jnp.minimum(rule.threshold(RoundingBits(mask, mask >> 1, is_even, bits < 0)), mask)
@@ -120,7 +107,7 @@ def _compute_discard_mask(fmt: FloatFormat, x: Array) -> Array | int:
     # A subnormal has fewer significant bits than a normal value.
     significand_length = source.bit_width - lax.clz(jnp.minimum(magnitude, source.min_normal_bits))
     relative_length = significand_length - 1 - min(fmt.mantissa_bits, source.mantissa_bits)
-    min_ulp_exponents = (each.min_exponent - each.mantissa_bits for each in (fmt, source))
-    subnormal_length = max(next(min_ulp_exponents) - next(min_ulp_exponents), 0)
+    fmt_min_ulp, source_min_ulp = (each.min_exponent - each.mantissa_bits for each in (fmt, source))
+    subnormal_length = max(fmt_min_ulp - source_min_ulp, 0)
     absolute_length = subnormal_length - (jnp.maximum(magnitude >> source.mantissa_bits, 1) - 1)
     return (1 << jnp.maximum(jnp.maximum(relative_length, absolute_length), 0)) - 1

@@ -8,7 +8,7 @@ The magnitude of the product is clamped to `limit`.
 import jax.numpy as jnp
 from jax import Array
 
-from ..backends.config import BackendConfig
+from ..context import CallContext
 from ..formats.bits import copy_sign, from_bits, get_sign_bit, to_bits
 from ..formats.float_format import get_float_format
 from ..xla_workarounds import (
@@ -20,18 +20,12 @@ from .cast import clamp_magnitude
 from .prescaling import get_prescale_exponent, get_prescaled_min_subnormal, prescale_step
 
 
-def multiply_natively(
-    backend: BackendConfig, code: Array, step: Array, limit: Array, is_exact: bool
-) -> Array:
-    """For hardware that preserves subnormals."""
-    return prevent_fma_contraction(clamp_magnitude(code * backend.broadcast(step, code), limit))
-
-
-def multiply_prescaled(
-    backend: BackendConfig, code: Array, step: Array, limit: Array, is_exact: bool
-) -> Array:
-    """For hardware that may flush subnormals."""
-    step, inverse_prescale, min_normal = backend.broadcast_terms(_compute_step_terms(step), code)
+def multiply(context: CallContext, code: Array, step: Array, limit: Array, is_exact: bool) -> Array:
+    if not context.may_flush:
+        product = code * context.expand_terms((step,), code)[0]
+        clamped = clamp_magnitude(product, limit) if context.may_overflow else product
+        return prevent_fma_contraction(clamped)
+    step, inverse_prescale, min_normal = context.expand_terms(_compute_step_terms(step), code)
     product = code * step
     magnitude = clear_sign_bit(product)
     normal = to_bits(clamp_magnitude(product * inverse_prescale, limit))

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...tiling.operations import Op, RoundingMode
-from ..backends.config import BackendConfig
+from ..backends import Backend
+from ..conversions import count_truncated_bits, downcast_exact, upcast_to_float32
 from ..formats.bits import canonicalize_negative_zero, from_bits, to_bits
-from ..formats.conversions import count_truncated_bits, downcast_exact, upcast_to_float32
 from ..formats.dtypes import is_integral
 from ..formats.float_format import FloatFormat, get_float_format
 from . import bitwise_kernels, float_kernels
 from .float_kernels import UnaryFn
-from .rules import identity
+from .rules import get_floor, get_rules, identity
 
 
 class OpKernels(NamedTuple):
@@ -34,25 +34,25 @@ NON_ROUNDING_KERNELS = {
 }
 
 
-def apply_exact_op(backend: BackendConfig, op: Op, x: Array) -> Array:
+def apply_exact_op(backend: Backend, op: Op, x: Array) -> Array:
     """Returns the C library's result of `op` for every element, in the dtype of `x`."""
-    kernels, native_dtypes = _select_kernels(backend, op, x), backend.native_conversion_dtypes
+    kernels = _select_kernels(backend, op, x)
     if is_integral(x.dtype):
         return kernels.integer_impl(x)
-    converts_slowly = get_float_format(x.dtype).bit_width <= 8 and x.dtype not in native_dtypes
+    converts_slowly = x.dtype.itemsize == 1 and x.dtype not in backend.native_dtypes
     if kernels.float_impl is None or converts_slowly:
         return apply_bitwise_kernel(backend, op, x)
-    return downcast_exact(apply_float_kernel(backend, op, x), x.dtype, native_dtypes)
+    return downcast_exact(backend, apply_float_kernel(backend, op, x), x.dtype)
 
 
-def apply_float_kernel(backend: BackendConfig, op: Op, x: Array) -> Array:
+def apply_float_kernel(backend: Backend, op: Op, x: Array) -> Array:
     """As `apply_exact_op`, but the result is float32 or float64."""
     float_impl = _select_kernels(backend, op, x).float_impl
     assert float_impl is not None
-    return float_impl(backend.floor, upcast_to_float32(x, backend.native_conversion_dtypes))
+    return float_impl(get_floor(backend), upcast_to_float32(backend, x))
 
 
-def apply_bitwise_kernel(backend: BackendConfig, op: Op, x: Array) -> Array:
+def apply_bitwise_kernel(backend: Backend, op: Op, x: Array) -> Array:
     """As `apply_exact_op`, but `x` is never upcast."""
     fmt, bits = get_float_format(x.dtype), to_bits(x)
     result = _select_kernels(backend, op, x).bitwise_impl(bits, fmt)
@@ -61,13 +61,11 @@ def apply_bitwise_kernel(backend: BackendConfig, op: Op, x: Array) -> Array:
     return from_bits(result, x.dtype)
 
 
-def _select_kernels(backend: BackendConfig, op: Op, x: Array) -> OpKernels:
+def _select_kernels(backend: Backend, op: Op, x: Array) -> OpKernels:
     if op in NON_ROUNDING_KERNELS:
         return NON_ROUNDING_KERNELS[op]
-    rule = backend.rules[RoundingMode(op)]
-    if x.dtype in backend.native_conversion_dtypes and not count_truncated_bits(
-        get_float_format(x.dtype)
-    ):
+    rule = get_rules(backend)[RoundingMode(op)]
+    if x.dtype in backend.native_dtypes and not count_truncated_bits(get_float_format(x.dtype)):
         rule = rule._replace(preprocess=rule.preprocess_float16)
     bitwise_impl = functools.partial(bitwise_kernels.round_to_integral, rule.threshold)
     return OpKernels(lambda floor, x: rule.round_to_integral(x), bitwise_impl)

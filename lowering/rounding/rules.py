@@ -4,9 +4,10 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ...tiling.operations import RoundingMode
+from ..backends import Backend
 from ..xla_workarounds import prevent_fma_contraction
 from . import float_kernels
 from .bitwise_kernels import RoundingThresholdFn
@@ -39,8 +40,16 @@ class RoundingRule(NamedTuple):
         return self.float_kernel(self.preprocess(x))
 
 
-def make_rules(floor: UnaryFn, ceil: UnaryFn) -> dict[RoundingMode, RoundingRule]:
-    """Returns the rules for a platform with these two instructions, or emulations of them."""
+def get_floor(backend: Backend) -> UnaryFn:
+    return lax.floor if backend.has_floor else float_kernels.emulate_floor
+
+
+@functools.cache
+def get_rules(backend: Backend) -> dict[RoundingMode, RoundingRule]:
+    floor, ceil = get_floor(backend), lax.ceil if backend.has_floor else float_kernels.emulate_ceil
+    round_away = functools.partial(float_kernels.round_half_away, floor)
+    # A platform with that instruction has no sum here to contract, and rounds float16 natively.
+    prevent_folding = identity if backend.has_round_away else prevent_fma_contraction
     return {
         RoundingMode.TRUNC: RoundingRule(
             functools.partial(float_kernels.trunc, floor), lambda bits: bits.discard_mask
@@ -49,23 +58,23 @@ def make_rules(floor: UnaryFn, ceil: UnaryFn) -> dict[RoundingMode, RoundingRule
             floor,
             lambda bits: jnp.where(bits.is_negative, 0, bits.discard_mask),
             float_kernels.clamp_negative_subnormals,
-            prevent_fma_contraction,
+            prevent_folding,
         ),
         RoundingMode.CEIL: RoundingRule(
             ceil,
             lambda bits: jnp.where(bits.is_negative, bits.discard_mask, 0),
             float_kernels.clamp_positive_subnormals,
-            prevent_fma_contraction,
+            prevent_folding,
         ),
         RoundingMode.ROUND: RoundingRule(
             float_kernels.round_half_even,
             lambda bits: bits.half_ulp_minus_one + bits.is_even,
-            preprocess_float16=prevent_fma_contraction,
+            preprocess_float16=prevent_folding,
         ),
         RoundingMode.ROUND_AWAY: RoundingRule(
-            functools.partial(float_kernels.round_half_away, floor),
+            lax.round if backend.has_round_away else round_away,
             lambda bits: bits.half_ulp_minus_one,
-            prevent_fma_contraction,
+            prevent_folding,
         ),
         RoundingMode.ODD: RoundingRule(
             functools.partial(float_kernels.round_to_odd, floor),

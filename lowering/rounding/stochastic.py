@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from ...tiling.operations import RoundingMode
-from ..backends.config import BackendConfig
+from ..backends import Backend
 from ..formats.bits import copy_sign, from_bits
 from ..formats.dtypes import allow_64_bits
 from ..formats.float_format import get_float_format
 from ..indexing import broadcast_like, compute_flat_indices, needs_int64_index
 from ..xla_workarounds import clear_sign_bit
-from .rules import RoundingRule
+from .rules import RoundingRule, get_floor, get_rules
 
 _RANDOM_BIT_COUNT = 23
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
@@ -50,7 +50,7 @@ def hash_indices(x: Array, left: Array, right: Array, index_offset: Array | None
     return (hashed >> (32 - _RANDOM_BIT_COUNT)).astype(jnp.int32)
 
 
-def make_stochastic_rule(backend: BackendConfig, random_bits: Array, x: Array) -> RoundingRule:
+def make_stochastic_rule(backend: Backend, random_bits: Array, x: Array) -> RoundingRule:
     """Rounds values like `x` away from zero where their fraction exceeds a uniform variate."""
     fmt = get_float_format(x.dtype)
     shift = fmt.mantissa_bits - _RANDOM_BIT_COUNT
@@ -62,15 +62,14 @@ def make_stochastic_rule(backend: BackendConfig, random_bits: Array, x: Array) -
 
     def round_to_integral(value: Array) -> Array:
         # The midpoints of 2**23 equal subintervals of [0, 1].
-        uniform = from_bits(mantissa | fmt.one_bits, x.dtype) - (
-            1 - 2.0 ** -(_RANDOM_BIT_COUNT + 1)
-        )
+        half_interval = 2.0 ** -(_RANDOM_BIT_COUNT + 1)
+        uniform = from_bits(mantissa | fmt.one_bits, x.dtype) - (1 - half_interval)
         magnitude = clear_sign_bit(value)
-        truncated = backend.floor(magnitude)
+        truncated = get_floor(backend)(magnitude)
         return copy_sign(truncated + (magnitude - truncated > uniform).astype(x.dtype), value)
 
     # Like rounding half away from zero, it subtracts from or adds to its input.
-    preprocess = backend.rules[RoundingMode.ROUND_AWAY].preprocess
+    preprocess = get_rules(backend)[RoundingMode.ROUND_AWAY].preprocess
     return RoundingRule(
         round_to_integral,
         lambda bits: repeated & bits.discard_mask,

@@ -100,16 +100,16 @@ class FaultClassifier:
         # The elements just before the first mismatch may match by chance.
         block = BLOCK_BYTES // self._fill_value.itemsize
         aligned = self._first_index - self._first_index % block
-        start = aligned if self._is_untouched(aligned, self._first_index) else self._first_index
+        start = aligned if self._is_unwritten(aligned, self._first_index) else self._first_index
         is_long = self._count - start > 1 or start == aligned
-        if is_long and self._is_untouched(start, self._count):
+        if is_long and self._is_unwritten(start, self._count):
             message = f"a dropped or unwritten tail from index {start}: {evidence}"
             return Cause(Fault.UNWRITTEN, message)
         if self._depends_on_index:
             return Cause(Fault.UNWRITTEN, f"part of the output is never written: {evidence}")
         return None
 
-    def _is_untouched(self, start: int, stop: int) -> bool:
+    def _is_unwritten(self, start: int, stop: int) -> bool:
         return all(
             _has_same_bits(
                 self._outputs[part], self._inputs[part] if self._equals_input else self._fill_value

@@ -15,20 +15,22 @@ import numpy as np
 from jax import Array, lax
 
 from ...tiling.operations import DIRECTED_MODES, RoundingMode
-from ..backends.config import BackendConfig
+from ..backends import Backend
+from ..context import CallContext
+from ..conversions import downcast_exact, upcast_to_float32
 from ..formats.bits import copy_sign, from_bits, to_bits
-from ..formats.conversions import downcast_exact, upcast_to_float32
-from ..formats.dtypes import FLOAT16, FLOAT32, FLOAT64, allow_64_bits, get_bit_width, is_integral
+from ..formats.dtypes import FLOAT64, allow_64_bits, get_bit_width, is_integral
 from ..formats.float_format import get_float_format
-from ..quantization.cast import cast_to_nearest
 from ..xla_workarounds import (
     clear_sign_bit,
     prevent_excess_precision,
     prevent_fma_contraction,
-    prevent_reciprocal_rewrite,
     select_bits,
 )
+from .cast import cast_to_nearest
+from .division import divide
 
+ALL_DECIMALS = 1074  # no float has more, so rounding to these changes nothing
 # The largest exponents for which `10**n` times a float32, and `10**n` itself, are exact in float64.
 _MAX_FLOAT32_DECIMALS, _MAX_FLOAT64_DECIMALS = 12, 22
 _MAX_TWO_TERM_DECIMALS = 10  # `10**n` is exact in float32
@@ -36,8 +38,9 @@ _MAX_TWO_TERM_DECIMALS = 10  # `10**n` is exact in float32
 # this `n`, that exceeds the error of a product with the reciprocal.
 _MAX_RECIPROCAL_DECIMALS = 10
 # The gap above a power of two is twice the gap below, so the multiple above may identify it while a
-# nearer one below does not. That occurs only for these dtypes and decimals; a test derives them.
-_ASYMMETRIC_CASES = {(FLOAT16, 5), (FLOAT64, -11), (FLOAT64, -21)}
+# nearer one below does not. That occurs only for these pairs of mantissa bits and decimals;
+# a test derives them.
+_ASYMMETRIC_CASES = {(10, 5), (52, -11), (52, -21)}
 
 
 class _ScaledValue(NamedTuple):
@@ -59,34 +62,33 @@ def check_decimals(decimals: int, dtype: np.dtype) -> None:
         return
     if get_bit_width(dtype) < 16:
         raise TypeError(f"decimals needs a float of 16 bits or more, got {dtype}; convert x")
-    limit = _MAX_FLOAT64_DECIMALS if dtype == FLOAT64 else _MAX_FLOAT32_DECIMALS
-    if abs(decimals) > limit:
+    limit = _MAX_FLOAT64_DECIMALS if get_bit_width(dtype) == 64 else _MAX_FLOAT32_DECIMALS
+    if abs(decimals) > limit and decimals != ALL_DECIMALS:
         raise ValueError(f"decimals must be in [-{limit}, {limit}] for {dtype}, got {decimals}")
 
 
-def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int, x: Array) -> Array:
-    if is_integral(x.dtype):
+def round_to_decimals(backend: Backend, mode: RoundingMode, decimals: int, x: Array) -> Array:
+    if is_integral(x.dtype) or decimals == ALL_DECIMALS:
         return x
-    value = upcast_to_float32(x, backend.native_conversion_dtypes)
+    value = upcast_to_float32(backend, x)
     magnitude, precision = clear_sign_bit(value), get_float_format(value.dtype).mantissa_bits
-    is_widened = x.dtype != FLOAT64 and abs(decimals) > _MAX_TWO_TERM_DECIMALS
-    if (is_widened or x.dtype == FLOAT64) and not backend.has_float64:
+    fmt = get_float_format(x.dtype)
+    is_widened = fmt.bit_width < 64 and abs(decimals) > _MAX_TWO_TERM_DECIMALS
+    if (is_widened or fmt.bit_width == 64) and not backend.has_float64:
         raise ValueError(
             f"decimals={decimals} of {x.dtype} needs float64, which this platform lacks; keep x "
             f"within 32 bits, and abs(decimals) within {_MAX_TWO_TERM_DECIMALS}"
         )
-    is_widened |= x.dtype == FLOAT32 and backend.has_float64  # there it is the faster method
+    is_widened |= fmt.bit_width == 32 and backend.has_float64  # there it is the faster method
 
     def to_nearest_float(multiple: Array) -> Array:
         if decimals > (_MAX_RECIPROCAL_DECIMALS if is_widened else 0):
             unscaled = _divide_exactly(backend, multiple, 10.0**decimals)
         else:
             unscaled = multiple * 10.0**-decimals
-        if x.dtype == FLOAT32:  # it is never subnormal, so the hardware's conversion is exact
-            return unscaled.astype(FLOAT32)
-        return upcast_to_float32(
-            cast_to_nearest(backend, unscaled, x.dtype), backend.native_conversion_dtypes
-        )
+        if fmt.bit_width == 32:  # it is never subnormal, so the hardware's conversion is exact
+            return unscaled.astype(x.dtype)
+        return upcast_to_float32(backend, cast_to_nearest(backend, unscaled, x.dtype))
 
     def equals_x(candidate: Array) -> Array:
         return to_bits(candidate) == to_bits(magnitude)  # a float comparison would flush
@@ -104,7 +106,7 @@ def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int,
         nearest = to_nearest_float(nearest_integer)
         tied = to_nearest_float(jnp.where(is_closest, tie_integer, nearest_integer))
         result = jnp.where(identifies_x & ~equals_x(nearest), tied, nearest)
-        if (x.dtype, decimals) not in _ASYMMETRIC_CASES:
+        if (fmt.mantissa_bits, decimals) not in _ASYMMETRIC_CASES:
             return result
         above = to_nearest_float(integer_part + 1)
         return jnp.where(equals_x(above), above, result)
@@ -117,37 +119,30 @@ def round_to_decimals(backend: BackendConfig, mode: RoundingMode, decimals: int,
         return jnp.where(equals_x(above) | (is_away & ~equals_x(below)), above, below)
 
     with allow_64_bits(is_widened):
-        scaled = (
-            _scale_in_float64(magnitude, decimals)
-            if is_widened
-            else _scale_in_two_terms(backend, magnitude, decimals)
-        )
+        scale = _scale_in_float64 if is_widened else _scale_in_two_terms
+        scaled = scale(backend, magnitude, decimals)
         is_directed = mode in DIRECTED_MODES
         result = round_directed(scaled.integer_part) if is_directed else round_to_nearest(scaled)
         if not is_widened:  # there the multiples are denser than the floats, or have overflowed
             result = select_bits(scaled.integer_part < 2.0 ** (precision + 1), result, magnitude)
-    return downcast_exact(copy_sign(result, value), x.dtype, backend.native_conversion_dtypes)
+    return downcast_exact(backend, copy_sign(result, value), x.dtype)
 
 
-def _scale_in_float64(magnitude: Array, decimals: int) -> _ScaledValue:
+def _scale_in_float64(backend: Backend, magnitude: Array, decimals: int) -> _ScaledValue:
     """For negative `decimals` the product is inexact, but only where `x` is a multiple or a tie."""
     scaled = magnitude.astype(FLOAT64) * 10.0**decimals
     integer_part = lax.floor(scaled)
     return _ScaledValue(integer_part, jnp.rint(scaled), scaled - (integer_part + 0.5))
 
 
-def _scale_in_two_terms(backend: BackendConfig, magnitude: Array, decimals: int) -> _ScaledValue:
+def _scale_in_two_terms(backend: Backend, magnitude: Array, decimals: int) -> _ScaledValue:
     power = 10.0 ** abs(decimals)
     if decimals > 0:
         product, error = _multiply_exactly(magnitude, power)
         integer_part, unit = lax.floor(product), 1.0
         is_too_large = (product == integer_part) & (error < 0) & (integer_part > 0)
-        offset = (
-            prevent_excess_precision(
-                product - integer_part + is_too_large.astype(magnitude.dtype) - 0.5
-            )
-            + error
-        )
+        fraction = product - integer_part + is_too_large.astype(magnitude.dtype)
+        offset = prevent_excess_precision(fraction - 0.5) + error
     else:
         integer_part, unit = lax.floor(_divide_exactly(backend, magnitude, power)), power
         product, error = _multiply_exactly(integer_part, power)
@@ -172,7 +167,6 @@ def _multiply_exactly(x: Array, constant: float) -> tuple[Array, Array]:
     return product, error + x_low * constant_low
 
 
-def _divide_exactly(backend: BackendConfig, x: Array, constant: float) -> Array:
-    if x.dtype == FLOAT32:
-        return backend.divide(backend, x, jnp.float32(constant), False)
-    return prevent_reciprocal_rewrite(x, jnp.full_like(x, constant))
+def _divide_exactly(backend: Backend, x: Array, constant: float) -> Array:
+    """No subnormal `x` matters here."""
+    return divide(CallContext(backend, may_flush=False), x, jnp.asarray(constant, x.dtype))

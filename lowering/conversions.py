@@ -1,19 +1,17 @@
 """Exact conversions between float formats, subnormals included.
 
-`native_dtypes` lists the formats that the platform converts to and from float32 in one
-instruction. XLA's conversion of the others is many times slower than these.
+Unless a format is native to the platform, XLA's own conversion is many times slower than these.
 """
-
-from collections.abc import Container
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..xla_workarounds import prevent_excess_precision
-from .bits import copy_sign, from_bits, get_magnitude_bits, to_bits
-from .dtypes import E8M0, FLOAT16, FLOAT32, FLOAT64
-from .float_format import FloatFormat, get_float_format
+from .backends import Backend
+from .formats.bits import copy_sign, from_bits, get_magnitude_bits, to_bits
+from .formats.dtypes import E8M0, FLOAT16, FLOAT32, FLOAT64
+from .formats.float_format import FloatFormat, get_float_format
+from .xla_workarounds import prevent_excess_precision
 
 _FLOAT32_FORMAT = get_float_format(FLOAT32)
 
@@ -24,10 +22,10 @@ def count_truncated_bits(fmt: FloatFormat, source: FloatFormat = _FLOAT32_FORMAT
     return max(source.mantissa_bits - fmt.mantissa_bits, 0) if has_same_exponents else 0
 
 
-def upcast_to_float32(x: Array, native_dtypes: Container[np.dtype] = (FLOAT16,)) -> Array:
+def upcast_to_float32(backend: Backend, x: Array) -> Array:
     """Returns the value of `x` as float32. Wider floats are returned unchanged."""
     fmt = get_float_format(x.dtype)
-    if x.dtype in native_dtypes:
+    if x.dtype in backend.native_dtypes:
         return prevent_excess_precision(x).astype(FLOAT32)
     if shift := count_truncated_bits(fmt):
         return from_bits(to_bits(x).astype(jnp.int32) << shift, FLOAT32)
@@ -36,12 +34,10 @@ def upcast_to_float32(x: Array, native_dtypes: Container[np.dtype] = (FLOAT16,))
     return x if fmt.bit_width >= 32 else decode_minifloat(to_bits(x).astype(jnp.int32), fmt)
 
 
-def downcast_exact(
-    x: Array, dtype: np.dtype, native_dtypes: Container[np.dtype] = (FLOAT16,)
-) -> Array:
+def downcast_exact(backend: Backend, x: Array, dtype: np.dtype) -> Array:
     """Inverts `upcast_to_float32`, for a `dtype` that can represent every value of `x`."""
     shift = count_truncated_bits(get_float_format(dtype))
-    if shift and dtype not in native_dtypes:
+    if shift and dtype not in backend.native_dtypes:
         return from_bits(to_bits(x) >> shift, dtype)
     return x.astype(dtype)
 
@@ -70,13 +66,12 @@ def decode_minifloat(bits: Array, fmt: FloatFormat) -> Array:
     return from_bits(result | (bits & _FLOAT32_FORMAT.sign_mask), FLOAT32)
 
 
-def decode_via_float16(bits: Array, fmt: FloatFormat) -> Array:
+def decode_codes(backend: Backend, bits: Array, fmt: FloatFormat) -> Array:
     """As `decode_minifloat`, in fewer instructions where `fmt` embeds in float16."""
     float16 = get_float_format(FLOAT16)
-    if not fmt.has_negative_zero or fmt.has_infinity != (
-        fmt.exponent_bits == float16.exponent_bits
-    ):
-        return decode_minifloat(bits.astype(jnp.int32), fmt)
+    has_same_specials = fmt.has_infinity == (fmt.exponent_bits == float16.exponent_bits)
+    if not (backend.has_float16_subnormals and fmt.has_negative_zero and has_same_specials):
+        return decode_minifloat(bits, fmt)
     shift = float16.mantissa_bits - fmt.mantissa_bits
     embedded = (bits.astype(jnp.int16) << shift) & (float16.sign_mask | (~fmt.sign_mask << shift))
     if fmt.has_nan and not fmt.has_infinity:

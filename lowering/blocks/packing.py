@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..conversions import decode_minifloat
+from ..formats.bits import from_bits
+from ..formats.dtypes import ARRAY_FLOAT_DTYPES, get_bit_width, is_integer
+from ..formats.float_format import get_float_format
 from ..indexing import repeat_blocks, resize_axis
-from ..xla_workarounds import check_float6_support
-from .bits import from_bits
-from .conversions import decode_minifloat
-from .dtypes import ARRAY_FLOAT_DTYPES, get_bit_width, is_integer
-from .float_format import get_float_format
+from ..xla_workarounds import check_float6_support, combine_nibbles
 
 
 def get_packed_length(length: int, bit_width: int) -> int:
@@ -25,12 +25,8 @@ def pack_codes(codes: Array, bit_width: int) -> Array:
     codes = codes.astype(jnp.int32) & ((1 << bit_width) - 1)
     if bit_width != 4:
         return codes.astype(jnp.uint8)
-    byte_count = get_packed_length(codes.shape[-1], bit_width)
-    padded = resize_axis(codes, codes.ndim - 1, 2 * byte_count)
-    pairs = padded.reshape(*codes.shape[:-1], byte_count, 2)
-    # XLA:CPU vectorises this sum on every release, unlike two strided slices.
-    shifts = 4 * lax.broadcasted_iota(jnp.int32, pairs.shape, pairs.ndim - 1)
-    return (pairs << shifts).sum(-1, dtype=jnp.int32).astype(jnp.uint8)
+    padded = resize_axis(codes, codes.ndim - 1, 2 * get_packed_length(codes.shape[-1], bit_width))
+    return combine_nibbles(padded).astype(jnp.uint8)
 
 
 def unpack_codes(data: Array, bit_width: int, length: int, *, is_signed: bool) -> Array:

@@ -1,1 +1,0 @@
-"""The kernel selection of each platform. All backends return the same bits."""
