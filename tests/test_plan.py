@@ -169,7 +169,7 @@ def test_shapes_in_common_spellings(cli, shape):
         ("8 --reserved 200000", "bytes are missing"),
         ("8 --tile 16000", "3840 bytes over"),
         ("8 --tile 100", "a multiple of 16"),
-        ("8 --dtype bf16", "set --dtype to half or float"),
+        ("8 --dtype bf16", "set the dtype to half or float"),
         ("8 --dtype int8", "not a supported float"),
         ("8 --target 310B", "not supported on target"),
         ("8 --target 9201", "no published buffer size"),

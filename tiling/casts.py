@@ -21,41 +21,41 @@ _USUAL = ("CAST_RINT", "CAST_FLOOR", "CAST_CEIL", "CAST_ROUND", "CAST_TRUNC")
 _RINT, _NONE = ("CAST_RINT",), ("CAST_NONE",)
 
 
-def _expand(source: str, destinations: str, modes: _Modes) -> _CastTable:
+def _make_rows(source: str, destinations: str, modes: _Modes) -> _CastTable:
     return {(source, destination): modes for destination in destinations.split()}
 
 
 _COMMON = {
-    **_expand("float16", "int16 int32", _USUAL),
-    **_expand("float16", "float32", _NONE),
-    **_expand("bfloat16", "int32", _USUAL),
-    **_expand("bfloat16", "float32", _NONE),
-    **_expand("float32", "int16 int32 int64 bfloat16 float32", _USUAL),
-    **_expand("float32", "float16", (*_USUAL, "CAST_ODD", *_NONE)),
+    **_make_rows("float16", "int16 int32", _USUAL),
+    **_make_rows("float16", "float32", _NONE),
+    **_make_rows("bfloat16", "int32", _USUAL),
+    **_make_rows("bfloat16", "float32", _NONE),
+    **_make_rows("float32", "int16 int32 int64 bfloat16 float32", _USUAL),
+    **_make_rows("float32", "float16", (*_USUAL, "CAST_ODD", *_NONE)),
 }
-_ATLAS_A2 = _COMMON | _expand("float16", "int4 int8 uint8", _USUAL + _NONE)
+_ATLAS_A2 = _COMMON | _make_rows("float16", "int4 int8 uint8", _USUAL + _NONE)
 _CAST_TABLES = {
     "ascend310p": {
-        **_expand("float16", "int4 float32", _NONE),
-        **_expand("float16", "int8 uint8", _USUAL[1:] + _NONE),
-        **_expand("float16", "int16", _RINT),
-        **_expand("float16", "int32", _USUAL),
-        **_expand("float32", "float16", ("CAST_ODD", *_NONE)),
-        **_expand("float32", "int32", _USUAL),
+        **_make_rows("float16", "int4 float32", _NONE),
+        **_make_rows("float16", "int8 uint8", _USUAL[1:] + _NONE),
+        **_make_rows("float16", "int16", _RINT),
+        **_make_rows("float16", "int32", _USUAL),
+        **_make_rows("float32", "float16", ("CAST_ODD", *_NONE)),
+        **_make_rows("float32", "int32", _USUAL),
     },
-    "ascend310b": _COMMON | _expand("float16", "int8 uint8", _USUAL + _NONE),
+    "ascend310b": _COMMON | _make_rows("float16", "int8 uint8", _USUAL + _NONE),
     "ascend910b": _ATLAS_A2,
     "ascend910_93": _ATLAS_A2,
     "ascend950": {
         **_COMMON,
-        **_expand("float16", "int4 int8 uint8 bfloat16", _USUAL),
-        **_expand("bfloat16", "float4_e2m1fn float16", _USUAL),
-        **_expand("float32", "float8_e4m3fn float8_e5m2", _RINT),
-        **_expand("float64", "bfloat16 float32", _USUAL),
-        **_expand("float64", "int32 int64", ("CAST_TRUNC",)),
-        **_expand("float8_e4m3fn", "float32", _NONE),
-        **_expand("float8_e5m2", "float32", _NONE),
-        **_expand("float4_e2m1fn", "bfloat16", _NONE),
+        **_make_rows("float16", "int4 int8 uint8 bfloat16", _USUAL),
+        **_make_rows("bfloat16", "float4_e2m1fn float16", _USUAL),
+        **_make_rows("float32", "float8_e4m3fn float8_e5m2", _RINT),
+        **_make_rows("float64", "bfloat16 float32", _USUAL),
+        **_make_rows("float64", "int32 int64", ("CAST_TRUNC",)),
+        **_make_rows("float8_e4m3fn", "float32", _NONE),
+        **_make_rows("float8_e5m2", "float32", _NONE),
+        **_make_rows("float4_e2m1fn", "bfloat16", _NONE),
     },
 }
 

@@ -101,7 +101,8 @@ def plan(
     dst_name, dst_bits = _resolve_dtype(type_size if to is None else to)
     if to is None and (src_name not in (None, "float16", "float32") or src_bits not in (16, 32)):
         raise ValueError(
-            f"targets accept half and float only; set type_size to 2 or 4, got {type_size}"
+            f"targets round half and float only, got {type_size}; set the dtype to half or float "
+            "(type_size 2 or 4), or plan a Cast"
         )
     if to is not None and (others := [op for op in ops if op not in DETERMINISTIC_MODES]):
         raise ValueError(f"a Cast cannot round by {others[0]}; omit to, or change ops")

@@ -11,10 +11,6 @@ _BAR_WIDTH = 60
 
 def run(args: Namespace) -> int:
     ops = [resolve_op(op, args.target, args.dtype, args.to) for op in args.op or ()]
-    if args.to is None and args.dtype.name not in ("float16", "float32"):
-        raise ValueError(
-            f"targets do not round {args.dtype}; set --dtype to half or float, or pass --to"
-        )
     plan = tiling.plan(
         args.shape,
         args.dtype.name,

@@ -71,7 +71,7 @@ def run(args: Namespace) -> int:
     if (
         not report
         and may_be_packed
-        and _do_sizes_agree(source, dataclasses.replace(result, shape=(2 * len(result),)))
+        and _are_sizes_compatible(source, dataclasses.replace(result, shape=(2 * len(result),)))
     ):
         hints.append(
             "The size of the output also fits two elements per byte: if so, pass --packed."
@@ -120,14 +120,16 @@ def _open_pair(args: Namespace) -> tuple[Tensor, Tensor]:
         )
     reading.check_packed_option(args.packed, source.dtype, result.dtype)
     # Without --packed, a 4-bit file is packed if only that makes the sizes agree.
-    if reading.is_4_bit(result.dtype) and (args.packed or not _do_sizes_agree(source, result)):
+    if reading.is_4_bit(result.dtype) and (
+        args.packed or not _are_sizes_compatible(source, result)
+    ):
         packed = reading.as_packed(result, len(source))
-        result = packed if args.packed or _do_sizes_agree(source, packed) else result
-    is_size_known = source.is_packed or args.shape or _do_sizes_agree(source, result)
+        result = packed if args.packed or _are_sizes_compatible(source, packed) else result
+    is_size_known = source.is_packed or args.shape or _are_sizes_compatible(source, result)
     if reading.is_4_bit(source.dtype) and not is_size_known:
         packed = reading.as_packed(source, len(result))
-        source = packed if _do_sizes_agree(packed, result) else source
-    if not _do_sizes_agree(source, result):
+        source = packed if _are_sizes_compatible(packed, result) else source
+    if not _are_sizes_compatible(source, result):
         raise ValueError(
             f"the sizes differ: {names[0]} has {len(source)} {source.dtype} elements, "
             f"but {names[1]} has {len(result)}"
@@ -143,7 +145,7 @@ def _get_block_length(dtype: np.dtype) -> int:
     return 8 * BLOCK_BYTES // parse_bit_width(dtype.name)
 
 
-def _do_sizes_agree(source: Tensor, result: Tensor) -> bool:
+def _are_sizes_compatible(source: Tensor, result: Tensor) -> bool:
     """The output may be padded to a whole block of either dtype, packed or not."""
     dtypes = source.dtype, result.dtype
     multiples = (
