@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -15,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    """Otherwise the collector would scan all of JAX's modules again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
-"""Other libraries read the bytes of the block-scaled formats. Most need an optional extra."""
+"""Other libraries read the bytes of the block-scaled formats. PyTorch's are optional extras."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import assert_same_bits, make_random_array
@@ -84,7 +86,6 @@ def test_compressed_tensors_unpacks_float4():
 
 
 def test_onnx_runtime_dequantizes_int4():
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     quantized = jt.quantize_blocks(X, "int4", block_shape=(48,))
     model = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["" : 21]>
@@ -95,6 +96,6 @@ def test_onnx_runtime_dequantizes_int4():
     model.graph.initializer.append(
         onnx.helper.make_tensor("codes", onnx.TensorProto.INT4, X.shape, data, raw=True)
     )
-    session = runtime.InferenceSession(model.SerializeToString())
+    session = onnxruntime.InferenceSession(model.SerializeToString())
     (values,) = session.run(None, {"scales": np.asarray(quantized.scales)})
     assert_same_bits(values, jt.dequantize_blocks(quantized, "float32"))

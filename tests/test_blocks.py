@@ -106,6 +106,13 @@ def test_tiny_float16_block_survives():
     assert round_trip(np.full(32, 5e-6, "float16"), "mxfp8")[0] == np.float16(4.77e-6)
 
 
+def test_infinite_code_stays_infinite_with_any_scale():
+    codes = np.array([[np.inf, -np.inf, 57344]] * 2, "float8_e5m2")
+    quantized = jt.QuantizedArray(codes, np.uint8([[254], [0]]), "mxfp8_e5m2")
+    expected = [[np.inf, -np.inf, np.finfo("float32").max], [np.inf, -np.inf, 57344 * 2.0**-127]]
+    assert jt.dequantize_blocks(quantized).tolist() == expected
+
+
 def test_smallest_scale_yields_subnormal_values():
     quantized = jt.QuantizedArray(np.uint8([0x46, 0x02]), np.uint8([0]), "mxfp4", shape=(3,))
     assert jt.dequantize_blocks(quantized).tolist() == [2.0**-125, 2.0**-126, 2.0**-127]

@@ -290,3 +290,12 @@ def test_unwritten_end_of_each_tile_may_include_the_padding(verify_kernel):
         "rint", "float16", "--to uint8 --target A2", kernel, size, f"--tile {tile}"
     )
     assert fields["place"] == "cores 0 to 39, the last 32 elements of each tile"
+
+
+@pytest.mark.parametrize("to", ["float8_e4m3fn", "float8_e5m2"])
+def test_950_casts_to_float8_only_to_nearest_even(to):
+    x = np.float32([1.1])
+    assert reference("round", x, to=to, target="950") == x.astype(to)
+    for rounding in ("trunc", "floor", "ceil", "round_away", "odd"):
+        with pytest.raises(ValueError, match=r"has no mode .* use round \(CAST_RINT\)$"):
+            reference(rounding, x, to=to, target="950")

@@ -60,7 +60,7 @@ def test_accelerator_program_contains_that_backends_kernels(dtype, platform):
     cuda_division = {("multiply", "f64")}
     portable_division = {("divide", "f32"), ("multiply", "i32")}
     assert division == (cuda_division if platform == "cuda" else portable_division)
-    assert not {"custom_call", "while"} & {name for name, _ in operations}
+    assert not re.search(r"stablehlo\.(custom_call|while)", text)
 
 
 def test_casts_and_quantisation_export_with_symbolic_shapes():

@@ -22,8 +22,6 @@ import jax_trunc as jt
 from jax_trunc import lowering, tiling
 from jax_trunc.testing import bit_patterns, reference
 
-pytestmark = pytest.mark.usefixtures("fast_compilation")
-
 KEY = jax.random.PRNGKey(7)
 
 

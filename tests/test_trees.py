@@ -149,3 +149,13 @@ def test_sum_has_its_derivative_and_can_be_mapped():
         mapped = jax.vmap(jax.grad(total, (0, 1)), (None, 0))
         by_param, by_update = jax.jit(mapped)(jnp.ones(3, dtype), jnp.ones(2))
         assert (by_param.tolist(), by_update.tolist()) == ([[1] * 3] * 2, [3, 3])
+
+
+def test_cast_tree_follows_saturate():
+    results = [jt.cast_tree([1e6], "float16", rounding="round", saturate=s) for s in (True, None)]
+    assert [leaf.item() for (leaf,) in results] == [65504, np.inf]
+
+
+def test_update_is_not_rounded_to_the_dtype_of_the_parameter():
+    updated = jt.apply_updates(jnp.bfloat16([1, 256]), np.float32([2**-12 - 1, -256.5]), key=KEY)
+    assert updated.tolist() == [2**-12, -0.5]

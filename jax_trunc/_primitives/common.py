@@ -151,8 +151,8 @@ def _lower_to_mlir(
     def lower_operands(*operands: Array) -> object:
         # A 64-bit host value may be an operand in a 32-bit program.
         has_64_bits = any(get_bit_width(operand.dtype) == 64 for operand in operands)
-        # Under disable_jit the split loop would be unrolled.
-        with jax.disable_jit(False), allow_64_bits(has_64_bits):
+        # Tracing is faster without the `jit` that wraps each function of `jax.numpy`.
+        with jax.disable_jit(), allow_64_bits(has_64_bits):
             return lower(context, *map(reencode_float4, operands), **params)
 
     results: Sequence[Value] = mlir.lower_fun(lower_operands, multiple_results)(ctx, x, *others)

@@ -37,5 +37,6 @@ def run_split_loop(kernel: UnaryFn, x: Array, config: LoopConfig) -> Array:
 
     iteration_count = -(-length // config.split_count)
     flat = to_storage_dtype(x).ravel()
-    flat = lax.fori_loop(index_dtype.type(0), iteration_count, process_block, flat)
+    with jax.disable_jit(False):  # which would unroll the loop
+        flat = lax.fori_loop(index_dtype.type(0), iteration_count, process_block, flat)
     return from_storage_dtype(flat.reshape(x.shape), x.dtype)
