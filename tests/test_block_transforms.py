@@ -152,6 +152,14 @@ def test_serialised_program_returns_a_quantized_array():
     x = jax.ShapeDtypeStruct(export.symbolic_shape("rows, 35"), "float32")
     result = export.deserialize(export.export(fn)(x).serialize()).call(X[0])
     jax.tree.map(assert_same_bits, result, fn(X[0]))
+    with pytest.raises(ValueError, match="inside a block"):  # it still records its partial block
+        jt.dequantize_blocks(jax.tree.map(lambda leaf: np.tile(leaf, 2), result))
+
+
+def test_whole_blocks_may_be_sliced_from_before_a_partial_one():
+    quantized = jt.QuantizedArray(np.ones(5, "int8"), [2.0, 3.0, 4.0], "int8", block_shape=2)
+    sliced = jax.tree.map(lambda leaf: leaf[:-1], quantized)
+    assert jt.dequantize_blocks(sliced).tolist() == [2, 2, 3, 3]
 
 
 @pytest.mark.parametrize(

@@ -176,10 +176,16 @@ def test_stochastic_rounding_is_unbiased(format, options):
 @pytest.mark.parametrize("format", ["uint4", "uint8", "int4", "float8_e4m3fn", "mxint8", "nvfp4"])
 def test_stochastic_rounding_clips_nothing(format):
     x = generate_block_inputs(np.dtype("float16")).astype("float32")
-    x = x[np.isfinite(x).all(1)]
+    is_finite = np.isfinite(x).all(1)
     x[0], x[1] = np.resize([-1.4, 13.6], 32), np.resize([-1e-3, 15], 32)
     options = {"block_shape": 32, "rounding": "stochastic", "key": jax.random.key(0)}
     quantized = jt.quantize_blocks(x, format, **options)
+    if format.startswith("uint"):
+        assert not np.asarray(quantized.zero_points)[~is_finite].any()
+    x, quantized = (
+        x[is_finite],
+        jax.tree.map(lambda a: np.asarray(a)[is_finite] if a.ndim else a, quantized),
+    )
     info = (jnp.iinfo if "int" in format else jnp.finfo)(CODE_DTYPES[format])
     steps = np.float64(quantized.scales) / (64 if format == "mxint8" else 1)
     steps *= float(quantized.tensor_scale or 1)

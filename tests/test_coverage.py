@@ -94,7 +94,11 @@ def test_wide_input_has_ties_lone_bits_nan_payloads_and_few_repeats(dtype, to, t
     is_tie &= np.isfinite(x) & np.isin(bits - 1, bits) & np.isin(bits + 1, bits)
     # The ties of the second binade, such as 1.5, round the same way in both modes.
     assert len(np.unique(get_binades(x[is_tie]))) >= 2 * (tie_binade_count - 1)
-    assert np.isin(2 ** np.arange(nmant, dtype=bits.dtype), bits[abs(x) < 2] % 2**nmant).all()
+    assert np.isin(
+        2 ** np.arange(nmant, dtype=bits.dtype), bits[(x >= 1) & (x < 2)] % 2**nmant
+    ).all()
+    tie = view_as_uint(np.array(2 + (float(ml_dtypes.finfo(to).eps) if to else 0.5), dtype))
+    assert np.isin(tie | 2 ** np.arange(nmant, dtype=bits.dtype), bits).all()
     assert len(np.unique(bits[np.isnan(x)])) >= 8
     assert len(np.unique(bits)) > len(x) / 2
 

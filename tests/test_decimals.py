@@ -139,6 +139,8 @@ def test_host_result_that_float32_prints_as_another_decimal_is_rejected():
     for values in (x[:4], x[4].item()):
         with pytest.raises(ValueError, match=r"\.(01|89) into .*; enable jax_enable_x64"):
             jt.trunc(values, 2)
+    with pytest.raises(ValueError, match="jax_enable_x64"):  # seven digits may be too many
+        jt.round(8_589_973_000.0, -3)
     assert_same_bits(jt.round(x, 8, count=3), np.float32(x))
 
 

@@ -192,6 +192,12 @@ def test_initial_buffer_content_is_not_overrun(verify, op, fill):
     assert verify(op, x, actual, "--count 1000")["ok"]
 
 
+def test_stale_results_that_match_by_chance_are_not_overrun(verify):
+    x = make_random_array(2000)
+    actual = np.append(np.sign(x[:1004]), np.sign(make_random_array(996, seed=1)))
+    assert verify("sign", x, actual, "--count 1000")["ok"]
+
+
 def test_seed_decides_the_data(cli):
     def generate_data(seed):
         cli(f"golden trunc --dtype half --shape 500 --seed {seed} --out data")

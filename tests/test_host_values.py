@@ -161,3 +161,9 @@ def test_clipping_keeps_a_huge_host_value_in_range():
 )
 def test_eager_gradient_with_respect_to_a_python_scalar(fn, expected):
     assert jax.grad(fn)(0.5) == expected
+
+
+def test_largest_float32_and_a_zero_step_are_not_overflows():
+    limit = float(np.finfo("float32").max)
+    codes = jt.quantize(np.array([limit, 1]), np.array([1.0, 0]), dtype="f4", rounding="floor")
+    assert codes.tolist() == [limit, np.inf]

@@ -282,3 +282,9 @@ def test_missing_params_or_optax_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optax", None)
     with pytest.raises(ModuleNotFoundError, match="wrap_optimizer needs optax"):
         wrap(optimizer)
+
+
+def test_unused_extra_argument_is_ignored():
+    optimizer, params = wrap(optax.scale(2)), jax.ShapeDtypeStruct((), "bfloat16")
+    state = jax.eval_shape(optimizer.init, params)
+    assert jax.eval_shape(optimizer.update, params, state, params, value=1.0)[0].dtype == "float32"
