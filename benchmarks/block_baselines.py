@@ -33,7 +33,7 @@ def quantize(x: Array, format: str, block_shape: Shape) -> Quantized:
     blocks = x.reshape(-1, rows, x.shape[1] // columns, columns).astype("float32")
     amax = jnp.abs(blocks).max((1, 3), keepdims=True)
     convert = functools.partial(baselines.convert, dtype=fmt.code_dtype.name)
-    if fmt.has_scale_rule:
+    if fmt.is_mx:
         exponent = lax.bitcast_convert_type(amax, "int32") >> 23
         biased = jnp.maximum(exponent - int(np.log2(fmt.max_code)), 0)
         reciprocal = lax.bitcast_convert_type((254 + fmt.fraction_bits - biased) << 23, "float32")
@@ -115,3 +115,26 @@ def make_torchao_calls(x: np.ndarray, format: str) -> dict[str, Call]:
         "dequantize": functools.partial(dequantize, quantize()),
         "fake_quantize": lambda: dequantize(quantize()),
     }
+
+
+def search_scales(x: Array, format: str, block_length: int) -> Quantized:
+    """Tries the candidates of `scale_rule="mse"` for NVFP4 or int4, all at once."""
+    blocks = x.reshape(len(x), 1, -1, block_length).astype("float32")
+    amax, tensor_scale = jnp.abs(blocks).max(-1, keepdims=True), None
+    if format == "nvfp4":
+        tensor_scale = amax.max() / 1536
+        default = (amax / 6 / tensor_scale).astype("float8_e4m3fn").view("int8")
+        encodings = default + jnp.arange(-2, 7, dtype="int8").reshape(-1, 1, 1, 1, 1)
+        scales = jnp.clip(encodings, 1, 126).view("float8_e4m3fn")
+    else:
+        peak = jnp.where(blocks.max(-1, keepdims=True) == amax, amax, -amax)
+        scales = peak / (-8 * 1.035 ** jnp.arange(-3, 13).reshape(-1, 1, 1, 1, 1))
+    convert = functools.partial(baselines.convert, dtype=BLOCK_FORMATS[format].code_dtype.name)
+    steps = scales.astype("float32") * (1 if tensor_scale is None else tensor_scale)
+    quotients = blocks / steps
+    codes = jnp.clip(jnp.round(quotients), -8, 7) if format == "int4" else convert(quotients)
+    errors = jnp.square(codes.astype("float32") * steps - blocks).sum(-1, keepdims=True)
+    scales, steps = (
+        jnp.take_along_axis(each, errors.argmin(0)[None], 0)[0] for each in (scales, steps)
+    )
+    return Quantized(convert(blocks / steps), scales, tensor_scale)

@@ -36,6 +36,7 @@ def quantize_blocks(
     block_shape: int | Iterable[int] | None = None,
     rounding: RoundingName = "round",
     scale_rule: ScaleRuleName | None = None,
+    scale_dtype: DTypeLike | None = None,
     tensor_scale: ArrayLike | None = None,
     key: Array | None = None,
 ) -> QuantizedArray:
@@ -51,11 +52,14 @@ def quantize_blocks(
         block_shape: One length for each trailing axis, or -1 for a whole axis. The default is
             `(32,)` for MX and `(16,)` for NVFP4. The last block of an axis may be partial.
         rounding: As in `cast`, for the codes.
-        scale_rule: For MX: `"floor"` (the OCP rule), `"rceil"` (never clips) or `"even"`. The
-            default is `"floor"`, or `"rceil"` with stochastic rounding.
-        tensor_scale: For NVFP4: a positive scalar. The default is the largest magnitude of the
-            finite blocks over 2688. Pass 1 for a single level. A JAX array that is not
-            positive and finite makes every non-zero block NaN.
+        scale_rule: `"floor"` (the OCP rule), `"rceil"` or `"even"` for MX; `"amax"` for the others;
+            `"signed_max"` for int4 and int8; or `"mse"`, a search for the least squared error, for
+            all but float8 with float scales. The default is the most accurate without a search.
+        scale_dtype: `"bfloat16"` or `"float16"` in place of float32 scales.
+        tensor_scale: For NVFP4: a positive scalar, or one for each index of leading axes. The
+            default is the largest magnitude of the finite blocks over 2688, or 1536 for `"mse"`.
+            Pass 1 for a single level. A JAX array that is not positive and finite makes every
+            non-zero block NaN.
         key: A PRNG key, for `"stochastic"` only.
 
     Returns:
@@ -69,7 +73,7 @@ def quantize_blocks(
         >>> quantized.codes.tolist(), quantized.scales.tolist()
         ([0.5, -6.0, 1.5, 2.0], [2.0])
     """
-    spec = make_block_spec(format, block_shape, rounding, scale_rule)
+    spec = make_block_spec(format, block_shape, rounding, scale_rule, scale_dtype)
     x = _canonicalize_input("quantize_blocks", x)
     tensor_scale = _canonicalize_tensor_scale(spec, tensor_scale)
     result: QuantizedArray = _quantize_blocks(format, spec, x, tensor_scale, key)
@@ -111,13 +115,15 @@ def fake_quantize_blocks(
     block_shape: int | Iterable[int] | None = None,
     rounding: RoundingName = "round",
     scale_rule: ScaleRuleName | None = None,
+    scale_dtype: DTypeLike | None = None,
     tensor_scale: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Array:
     """Computes `dequantize_blocks(quantize_blocks(x, ...))`, with the identity as its derivative.
 
     Args:
-        x, format, block_shape, rounding, scale_rule, tensor_scale, key: As in `quantize_blocks`.
+        x, format, block_shape, rounding, scale_rule, scale_dtype, tensor_scale, key: As in
+            `quantize_blocks`.
 
     Returns:
         An array with the shape, dtype and sharding of `x`.
@@ -129,7 +135,7 @@ def fake_quantize_blocks(
         >>> fake_quantize_blocks(jnp.array([1.0, -12.0, 3.2]), "mxfp4").tolist()
         [1.0, -12.0, 3.0]
     """
-    spec = make_block_spec(format, block_shape, rounding, scale_rule)
+    spec = make_block_spec(format, block_shape, rounding, scale_rule, scale_dtype)
     x = _canonicalize_input("fake_quantize_blocks", x)
     tensor_scale = _canonicalize_tensor_scale(spec, tensor_scale)
     result: Array = _bind_quantization(fake_quantize_blocks_p, spec, x, tensor_scale, key)
@@ -147,15 +153,13 @@ def _canonicalize_tensor_scale(spec: BlockSpec, tensor_scale: ArrayLike | None) 
         return None
     if not spec.format.has_tensor_scale:
         raise ValueError("only format 'nvfp4' has a tensor_scale; omit it")
-    scalar = as_array("tensor_scale", tensor_scale)
-    if np.ndim(scalar):
-        raise ValueError(f"tensor_scale must be a scalar, got shape {np.shape(scalar)}; use vmap")
-    if isinstance(scalar, Array):
-        return jnp.asarray(lax.stop_gradient(scalar), FLOAT32)
+    array = as_array("tensor_scale", tensor_scale)
+    if isinstance(array, Array):
+        return jnp.asarray(lax.stop_gradient(array), FLOAT32)
     with np.errstate(over="ignore"):
-        converted = np.asarray(scalar, FLOAT32)
-    if not 0 < converted < np.inf:
-        raise ValueError(f"tensor_scale must be positive and finite in float32, got {scalar}")
+        converted = np.asarray(array, FLOAT32)
+    if not np.all((converted > 0) & (converted < np.inf)):
+        raise ValueError(f"tensor_scale must be positive and finite in float32, got {array}")
     return converted
 
 
@@ -163,6 +167,8 @@ def _canonicalize_tensor_scale(spec: BlockSpec, tensor_scale: ArrayLike | None) 
 def _bind_quantization(
     primitive: Primitive, spec: BlockSpec, x: Array, tensor_scale: Array | None, key: Array | None
 ) -> Array:
+    if tensor_scale is not None:
+        spec.check_tensor_scale(tensor_scale.shape, x.shape)
     operands = {"x": x, "tensor_scale": tensor_scale, "key_data": get_key_data(spec.rounding, key)}
     return bind_named(primitive, operands, spec=spec)
 
@@ -172,8 +178,8 @@ def _quantize_blocks(
     format: str, spec: BlockSpec, x: Array, tensor_scale: Array | None, key: Array | None
 ) -> QuantizedArray:
     results = _bind_quantization(quantize_blocks_p, spec, x, tensor_scale, key)
-    arrays = dict(zip(spec.format.array_names, results, strict=True))
-    if tensor_scale is not None:  # in shard_map, the primitive's result varies wherever x does
+    arrays = dict(zip(spec.format.array_names, results, strict=False))
+    if tensor_scale is not None:
         arrays["tensor_scale"], _ = replace_invalid_tensor_scale(tensor_scale)
     return QuantizedArray(
         **arrays, format=format, block_shape=spec.block_shape, shape=x.shape, dtype=x.dtype

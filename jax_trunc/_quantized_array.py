@@ -15,9 +15,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ._primitives.blocks import call_with_auto_axes, get_unpacked_shape, resize_aval
 from ._validation import as_array
-from .lowering.blocks.formats import BlockFormat, BlockSpec, Shape, make_block_spec
+from .lowering.blocks.formats import (
+    FLOAT_SCALE_DTYPES,
+    BlockFormat,
+    BlockSpec,
+    Shape,
+    make_block_spec,
+)
 from .lowering.blocks.packing import get_packed_length, unpack_to_dtype
-from .lowering.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, is_integer
+from .lowering.formats.dtypes import FLOAT32, is_integer
 from .lowering.formats.host_arrays import downcast_checked
 from .lowering.specs import canonicalize_result_dtype
 
@@ -163,7 +169,7 @@ def check_arrays(quantized: QuantizedArray) -> None:
     fmt, scale_shape = spec.format, spec.get_scale_shape(shape)
     accepted_dtypes = {
         "data": [fmt.data_dtype],
-        "scales": [FLOAT32, FLOAT16, BFLOAT16] if fmt.scale_dtype == FLOAT32 else [fmt.scale_dtype],
+        "scales": list(FLOAT_SCALE_DTYPES) if fmt.scale_dtype == FLOAT32 else [fmt.scale_dtype],
         "zero_points": [np.dtype("uint8")] * fmt.has_zero_points,
         "tensor_scale": [FLOAT32] * fmt.has_tensor_scale,
     }
@@ -185,13 +191,7 @@ def check_arrays(quantized: QuantizedArray) -> None:
                 f"block_shape {spec.block_shape}, got {array.shape}, which differs in axis {axis}"
             )
     if quantized.tensor_scale is not None:
-        dims, leading_dims = quantized.tensor_scale.shape, shape[: -len(spec.block_shape)]
-        pairs = zip(dims, leading_dims, strict=False)
-        if len(dims) > len(leading_dims) or any(dim not in (1, leading) for dim, leading in pairs):
-            raise ValueError(
-                f"tensor_scale must be a scalar, or match leading axes of {leading_dims}, "
-                f"got shape {dims}"
-            )
+        spec.check_tensor_scale(quantized.tensor_scale.shape, shape)
 
 
 def check_partial_blocks(quantized: QuantizedArray) -> None:

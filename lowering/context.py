@@ -1,13 +1,17 @@
 """What one call knows, beyond its operands and the facts about its platform."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from jax import Array
+import jax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from .backends import Backend
 from .indexing import broadcast_like
 from .xla_workarounds import Kernel, hoist_loop_invariants, peel_last_row, unfuse_subbyte_packing
+
+Carry = TypeVar("Carry")
 
 
 class CallContext(NamedTuple):
@@ -32,3 +36,12 @@ class CallContext(NamedTuple):
         if not self.backend.is_xla_cpu:
             return kernel(*operands)
         return (unfuse_subbyte_packing if self.is_sharded else peel_last_row)(kernel, *operands)
+
+
+def run_loop(
+    start: ArrayLike, stop: ArrayLike, body: Callable[[Array, Carry], Carry], initial: Carry
+) -> Carry:
+    """`lax.fori_loop`, which the `disable_jit` around each kernel would unroll."""
+    with jax.disable_jit(False):
+        result: Carry = lax.fori_loop(start, stop, body, initial)
+    return result

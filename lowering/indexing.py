@@ -53,14 +53,14 @@ def propagate_sharding(x: Array, operand: Array) -> Array:
     return lax.select(dummy_predicate, x, lax.select(dummy_predicate, jnp.zeros_like(x), x))
 
 
-def resize_axis(x: Array, axis: int, length: int) -> Array:
-    """Truncates an axis, or pads it with zeros. `length` may be symbolic."""
+def resize_axis(x: Array, axis: int, length: int, fill: int = 0) -> Array:
+    """Truncates an axis, or pads it with `fill`. `length` may be symbolic."""
     if length == x.shape[axis]:
         return x
     if not jax.export.is_symbolic_dim(length - x.shape[axis]) and length < x.shape[axis]:
         return lax.slice_in_dim(x, 0, length, axis=axis)
     padding = [(0, (length - x.shape[axis]) * (index == axis), 0) for index in range(x.ndim)]
-    return lax.pad(x, jnp.zeros((), x.dtype), padding)
+    return lax.pad(x, jnp.array(fill, x.dtype), padding)
 
 
 def repeat_blocks(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from .formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, get_bit_width, 
 from .formats.float_format import FloatFormat, get_float_format
 
 Kernel = Callable[..., Array]
+Operands = TypeVar("Operands")
 
 _STORAGE_DTYPES = (FLOAT64, FLOAT32, FLOAT16, *[BFLOAT16] * (jax.__version_info__ >= (0, 11, 2)))
 # Below this many elements XLA never uses a second thread, and may compile a loop as one kernel.
@@ -101,6 +103,15 @@ def hoist_loop_invariants(terms: tuple[Array, ...], x: Array) -> tuple[Array, ..
         return terms
     ones = lax.optimization_barrier(jnp.ones_like(terms[0]))
     return tuple(term / ones for term in terms)
+
+
+def prevent_loop_hoisting(operands: Operands, index: Array) -> Operands:
+    """Makes arrays depend on the index of a loop.
+
+    XLA (0.10.2 to 0.12.2) would move their upcast out of the loop, and so store a float32 copy.
+    """
+    tied: Operands = lax.optimization_barrier((operands, index))[0]
+    return tied
 
 
 def to_storage_dtype(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """Other libraries read the bytes of the block-scaled formats. PyTorch's are optional extras."""
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +93,7 @@ def test_onnx_runtime_dequantizes_int4():
         dequantize (float[M, K] scales) => (float[M, N] values)
         { values = DequantizeLinear<axis = 1, block_size = 48>(codes, scales) }"""
     )
+    assert quantized.scales.min() < 0
     data = np.asarray(quantized.data).tobytes()
     model.graph.initializer.append(
         onnx.helper.make_tensor("codes", onnx.TensorProto.INT4, X.shape, data, raw=True)
@@ -99,3 +101,12 @@ def test_onnx_runtime_dequantizes_int4():
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (values,) = session.run(None, {"scales": np.asarray(quantized.scales)})
     assert_same_bits(values, jt.dequantize_blocks(quantized, "float32"))
+
+
+def test_gguf_reads_signed_max_with_float16_scales_as_q4_0():
+    quantized = jt.quantize_blocks(X, "int4", block_shape=32, scale_dtype="float16")
+    nibbles = (np.asarray(quantized.codes).astype("int8") + 8).astype("uint8").reshape(-1, 2, 16)
+    scales = view_bytes(quantized.scales).reshape(-1, 2)
+    blocks = np.concatenate([scales, nibbles[:, 0] | nibbles[:, 1] << 4], 1)
+    values = gguf.dequantize(blocks.reshape(len(X), -1), gguf.GGMLQuantizationType.Q4_0)
+    assert_same_bits(jt.dequantize_blocks(quantized, "float32"), values)

@@ -88,7 +88,9 @@ def test_gfloat_agrees_with_the_oracle(format):
     expected = [
         gfloat.quantize_block(fmt, block, gfloat.compute_scale_amax) for block in np.float64(x)
     ]
-    np.testing.assert_array_equal(compute_expected_blocks(x, format, (32,)).values, expected)
+    np.testing.assert_array_equal(
+        compute_expected_blocks(x, format, (32,), scale_rule="floor").values, expected
+    )
 
 
 def test_partial_blocks_do_not_span_rows():
@@ -210,7 +212,9 @@ def test_invalid_tensor_scale_array_makes_non_zero_blocks_nan():
 
 def test_earlier_code_is_in_the_low_nibble():
     assert jt.quantize_blocks(np.float32([0.5, -6, 1.5, 2]), "mxfp4").data.tolist() == [0xF1, 0x43]
-    odd_length = jt.quantize_blocks(np.float32([-7, 1, -2]), "int4", block_shape=4)
+    odd_length = jt.quantize_blocks(
+        np.float32([-7, 1, -2]), "int4", block_shape=4, scale_rule="amax"
+    )
     assert odd_length.data.tolist() == [0x19, 0x0E]
 
 
@@ -244,15 +248,41 @@ def test_empty_arrays_keep_their_shape(shape):
         ({"block_shape": (-2,)}, ValueError, "block_shape must be at least"),
         ({"block_shape": (2.0,)}, TypeError, "block_shape must be a static integer"),
         ({"block_shape": (2, 2, 2)}, ValueError, "block_shape .* has more axes"),
-        ({"scale_rule": "ceil"}, ValueError, "unknown scale_rule"),
+        ({"scale_rule": "ceil"}, ValueError, "has no scale_rule 'ceil'.*floor, rceil, even, mse"),
         (
             {"format": "nvfp4", "scale_rule": "floor"},
             ValueError,
-            "only MX formats have a scale_rule",
+            "has no scale_rule 'floor'; use one of amax, mse",
+        ),
+        (
+            {"format": "uint4", "block_shape": 4, "scale_rule": "signed_max"},
+            ValueError,
+            "has no scale_rule",
+        ),
+        (
+            {"format": "float8_e5m2", "block_shape": 4, "scale_rule": "mse"},
+            ValueError,
+            "has no scale_rule",
+        ),
+        ({"scale_rule": "mse", "rounding": "trunc"}, ValueError, "needs rounding='round'"),
+        (
+            {"format": "int8", "block_shape": 4, "scale_rule": "signed_max", "rounding": "ceil"},
+            ValueError,
+            "would reverse rounding='ceil'",
+        ),
+        ({"scale_dtype": "float16"}, ValueError, "omit scale_dtype"),
+        (
+            {"format": "int8", "block_shape": 4, "scale_dtype": "int8"},
+            ValueError,
+            "scale_dtype must be",
         ),
         ({"tensor_scale": 1}, ValueError, "only format 'nvfp4' has a tensor_scale"),
-        ({"format": "nvfp4", "tensor_scale": 0}, ValueError, "tensor_scale must be positive"),
-        ({"format": "nvfp4", "tensor_scale": [1, 2]}, ValueError, "tensor_scale must be a scalar"),
+        ({"format": "nvfp4", "tensor_scale": [1, 0]}, ValueError, "tensor_scale must be positive"),
+        (
+            {"format": "nvfp4", "tensor_scale": [1, 2, 3]},
+            ValueError,
+            "tensor_scale must be a scalar",
+        ),
         ({"x": np.array([1e39, 1.0])}, ValueError, r"float32 cannot represent x, 1e\+39"),
         ({"rounding": "stochastic"}, ValueError, "needs a key"),
         ({"x": np.ones(4, "int32")}, TypeError, "dtype int32; convert x"),

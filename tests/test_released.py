@@ -36,9 +36,10 @@ def test_released_block_bytes_keep_their_values(format):
     values = arrays.pop("values")
     loaded = jt.QuantizedArray(**arrays, format=format, block_shape=(16,), shape=x.shape)
     assert_same_bits(jt.dequantize_blocks(loaded), values)
+    # The changelog's arguments restore the bytes. Other tests tie quantize_blocks to the oracle.
     expected = compute_expected_blocks(
-        x, format, (16,)
-    )  # other tests tie quantize_blocks to the oracle
+        x, format, (16,), scale_rule="floor" if "mx" in format else "amax"
+    )
     for pair in zip(jax.tree.leaves(loaded), jax.tree.leaves(expected[:4]), strict=True):
         assert_same_bits(*pair)
 

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class QuantizeParams(TypedDict):
-    """Operands: `x`, and optionally `tensor_scale` and `key_data`. Results: `array_names`."""
+    """The operands are `kernels.Inputs`, and the results the format's other `array_names`."""
 
     operand_names: tuple[str, ...]
     spec: BlockSpec
@@ -80,14 +80,20 @@ def _quantize_blocks_abstract_eval(
         "zero_points": (scale_shape, np.dtype("uint8")),
         "tensor_scale": (x.shape[: params["spec"].batch_rank], FLOAT32),
     }
-    return [resize_aval(x, *types[name]) for name in fmt.array_names]
+    return [
+        resize_aval(x, *types[name])
+        for name in fmt.array_names
+        if name not in params["operand_names"]
+    ]
 
 
 def _quantize_blocks_lower(
     context: CallContext, *arrays: Array, **params: Unpack[QuantizeParams]
 ) -> list[Array]:
     inputs = kernels.Inputs(**dict(zip(params["operand_names"], arrays, strict=True)))
-    return jax.tree.leaves(kernels.quantize_blocks(context, params["spec"], inputs))
+    data, scales = kernels.quantize_blocks(context, params["spec"], inputs)
+    is_given = inputs.tensor_scale is not None
+    return jax.tree.leaves([data, scales._replace(tensor_scale=None) if is_given else scales])
 
 
 def _quantize_blocks_jvp(

@@ -41,9 +41,7 @@ def run(args: Namespace) -> int:
     if results.casts:
         _print_casts(results.casts)
     _print_reports("Decimals of float32", ("operation", "decimals"), results.decimals)
-    _print_reports(
-        "Block-scaled formats: codes, scales and values", ("format", "from"), results.blocks
-    )
+    _print_reports("Block-scaled formats of float32", ("format", "scale rule"), results.blocks)
     for name, report in failures.items():
         console.print_lines("", f"FAIL: {name}: {report}", style="bold red")
     if not failures:
@@ -178,8 +176,13 @@ def _build_json_report(example: Array, results: Results) -> dict[str, object]:
             for (op, count), report in decimals.items()
         ],
         "blocks": [
-            {"format": format, "dtype": dtype.name, "oracle": serialize_report(report)}
-            for (format, dtype), report in blocks.items()
+            {
+                "format": format,
+                "dtype": "float32",
+                "scale_rule": rule,
+                "oracle": serialize_report(report),
+            }
+            for (format, rule), report in blocks.items()
         ],
     }
 

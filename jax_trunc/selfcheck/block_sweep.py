@@ -8,10 +8,10 @@ from typing import TypeVar
 import jax
 import ml_dtypes
 import numpy as np
+from jax.typing import ArrayLike
 
 import jax_trunc
 
-from ..lowering.specs import RoundingName
 from ..testing import Report, compare
 from ..testing.arrays import Array
 from ..testing.block_oracle import compute_expected_blocks
@@ -39,33 +39,42 @@ def generate_block_inputs(dtype: np.dtype) -> Array:
 
 
 def compare_blocks(
-    x: Array,
-    format: str,
-    block_shape: tuple[int, ...],
-    rounding: RoundingName = "round",
-    tensor_scale: float | None = None,
+    x: Array, format: str, block_shape: tuple[int, ...], **options: object
 ) -> Report:
-    """Compares every array of `quantize_blocks`, and the values of both ways to dequantise."""
+    """Compares every array of `quantize_blocks`, and the values of both ways to dequantise.
 
-    def apply(fn: Callable[..., Result], x: jax.Array) -> Result:
-        return fn(x, format, block_shape=block_shape, rounding=rounding, tensor_scale=tensor_scale)
+    The scales of `"mse"` have no oracle, so each row must instead be no worse than by default.
+    """
+
+    def apply(fn: Callable[..., Result], x: ArrayLike, **more_options: object) -> Result:
+        return fn(x, format, block_shape=block_shape, **options, **more_options)
 
     @jax.jit
-    def apply_all(x: jax.Array) -> list[object]:
+    def apply_all(x: jax.Array) -> tuple[jax_trunc.QuantizedArray, jax.Array, jax.Array]:
         quantized = apply(jax_trunc.quantize_blocks, x)
-        return [
-            quantized,
-            jax_trunc.dequantize_blocks(quantized),
-            apply(jax_trunc.fake_quantize_blocks, x),
-        ]
+        values = jax_trunc.dequantize_blocks(quantized)
+        return quantized, values, apply(jax_trunc.fake_quantize_blocks, x)
 
-    expected = compute_expected_blocks(x, format, block_shape, rounding, tensor_scale=tensor_scale)
+    results, expected, reports = apply_all(x), apply(compute_expected_blocks, x), []
+    if options.get("scale_rule") == "mse":
+        default_errors = _sum_squared_errors(expected.values, x)
+        expected = apply(compute_expected_blocks, x, searched_scales=np.asarray(results[0].scales))
+        errors = _sum_squared_errors(expected.values, x)
+        reports.append(compare(errors, np.minimum(errors, default_errors * (1 + 2.0**-10))))
     pairs = zip(
-        jax.tree.leaves(apply_all(x)), jax.tree.leaves([*expected, expected.values]), strict=True
+        jax.tree.leaves(results), jax.tree.leaves([*expected, expected.values]), strict=True
     )
-    return functools.reduce(Report.merge_report, itertools.starmap(compare, pairs))
+    return functools.reduce(Report.merge_report, [*itertools.starmap(compare, pairs), *reports])
 
 
-def sweep_block_format(format: str, dtype: np.dtype) -> Report:
+def sweep_block_format(format: str, scale_rule: str) -> Report:
     """Blocks of 24 leave a partial one in each row."""
-    return compare_blocks(generate_block_inputs(dtype), format, (24,))
+    x = generate_block_inputs(np.dtype("float32"))
+    return compare_blocks(
+        x, format, (24,), scale_rule=None if scale_rule == "default" else scale_rule
+    )
+
+
+@np.errstate(all="ignore")
+def _sum_squared_errors(values: Array, x: Array) -> Array:
+    return np.asarray(np.square(values.astype(np.float64) - x.astype(np.float64)).sum(-1))

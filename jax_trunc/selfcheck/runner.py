@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .. import console
-from ..lowering.formats.dtypes import E8M0, FLOAT32, FLOAT_DTYPES
+from ..lowering.formats.dtypes import E8M0, FLOAT_DTYPES
 from ..testing import Report
 from ..testing.arrays import BLOCK_LENGTH, Array
 from ..testing.block_oracle import CODE_DTYPES
@@ -25,13 +25,20 @@ _CAST_RESULTS = (
     *map(np.dtype, ("bfloat16", "float16", "float8_e4m3fn", "float4_e2m1fn", "int8", "int32")),
     E8M0,
 )
+# Besides each format's default: every other rule, and each kind of search.
+_SCALE_RULE_CASES = (
+    ("mxfp8_e4m3", "floor"),
+    ("int4", "amax"),
+    ("int8", "signed_max"),
+    *((format, "mse") for format in ("mxfp4", "nvfp4", "int4", "uint4")),
+)
 
 Key = TypeVar("Key")
 Option = TypeVar("Option")
 Result = TypeVar("Result")
 Forms = dict[tuple[Op, str | None], dict[str, Report]]
 Decimals = dict[tuple[Op, int], Report]
-Blocks = dict[tuple[str, np.dtype], Report]
+Blocks = dict[tuple[str, str], Report]
 Casts = dict[tuple[RoundingMode, np.dtype, np.dtype], Report]
 
 
@@ -57,7 +64,10 @@ class Results(NamedTuple):
             **{
                 f"{op} of {dtype} to {to}": report for (op, dtype, to), report in self.casts.items()
             },
-            **{f"{format} of {dtype}": report for (format, dtype), report in self.blocks.items()},
+            **{
+                f"{format} with scale_rule={rule}": report
+                for (format, rule), report in self.blocks.items()
+            },
         }
 
 
@@ -98,7 +108,7 @@ def _run_decimals(ops: list[Op]) -> Decimals:
 
 
 def _run_blocks() -> Blocks:
-    cases = [(format, FLOAT32) for format in CODE_DTYPES]
+    cases = [*dict.fromkeys(CODE_DTYPES, "default").items(), *_SCALE_RULE_CASES]
     return _map_in_threads(block_sweep.sweep_block_format, cases, "Block formats")
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .arrays import Array, is_integer, pack_nibbles, upcast_to_native
 from .oracle import ROUNDINGS, reference, round_to_format
@@ -40,14 +41,26 @@ def compute_expected_blocks(
     format: str,
     block_shape: tuple[int, ...],
     rounding: str = "round",
-    scale_rule: str = "floor",
-    tensor_scale: float | None = None,
+    scale_rule: str | None = None,
+    scale_dtype: str | None = None,
+    tensor_scale: ArrayLike | None = None,
+    searched_scales: Array | None = None,
 ) -> ExpectedBlocks:
-    """Returns what `quantize_blocks` and `dequantize_blocks` must return, unless stochastic."""
+    """Returns what `quantize_blocks` and `dequantize_blocks` must return, unless stochastic.
+
+    It does not search. For `"mse"` it uses `searched_scales`, or else the default rule's scales.
+    """
+    is_search = scale_rule == "mse"
+    if scale_rule in (None, "mse"):
+        int4_rule = "amax" if rounding in ("floor", "ceil") else "signed_max"
+        other_rule = "rceil" if format in MX_CODE_DTYPES else "amax"
+        scale_rule = {"mxfp4": "even", "int4": int4_rule}.get(format, other_rule)
     code_dtype, values = np.dtype(CODE_DTYPES[format]), x.astype(np.float32)
     code_unit = np.float32(1 / 64 if format == "mxint8" else 1)
     info = ml_dtypes.iinfo(code_dtype) if is_integer(code_dtype) else ml_dtypes.finfo(code_dtype)
     max_code = np.float32(info.max)
+    uses_min_code = scale_rule == "signed_max" or (is_search and format in ("int4", "int8"))
+    min_code = info.min if uses_min_code else max(info.min, -max_code)
     axes = range(x.ndim - len(block_shape), x.ndim)
     lengths = [x.shape[axis] if n == -1 else n for axis, n in zip(axes, block_shape, strict=True)]
 
@@ -68,20 +81,32 @@ def compute_expected_blocks(
         mantissa_bits = 6 if format == "mxint8" else ml_dtypes.finfo(code_dtype).nmant
         scales = _compute_mx_scales(amax, max_code * code_unit, mantissa_bits, scale_rule)
     elif format == "nvfp4":
-        default = np.maximum(amax.max(initial=0, where=is_finite) / np.float32(2688), _MIN_SCALE)
+        divisor = np.float32(1536 if is_search else 2688)
+        default = np.maximum(amax.max(initial=0, where=is_finite) / divisor, _MIN_SCALE)
         global_scale = np.asarray(default if tensor_scale is None else tensor_scale, np.float32)
-        scales = np.clip(amax / max_code / global_scale, 2.0**-9, 448).astype("float8_e4m3fn")
+        aligned_scale = global_scale.reshape(
+            global_scale.shape + (1,) * (x.ndim - global_scale.ndim)
+        )
+        scales = np.clip(amax / max_code / aligned_scale, 2.0**-9, 448).astype("float8_e4m3fn")
     elif info.min == 0:
         high, low = reduce_blocks(values), reduce_blocks(-values)
         scales = np.where(
             np.isinf(high + low), (high / 2 + low / 2) / max_code * 2, (high + low) / max_code
         )
-        scales = np.where(is_finite, np.maximum(scales, _MIN_SCALE), np.nan)
-        zero_points = reference("round", low / scales, to=code_dtype).astype(np.uint8)
+        scales = _round_scales(np.where(is_finite, scales, np.nan), scale_dtype)
+        zero_points = reference("round", low / upcast_to_native(scales), to=code_dtype).astype(
+            np.uint8
+        )
+    elif scale_rule == "signed_max":
+        is_peak_positive = reduce_blocks(values) > reduce_blocks(-values)
+        scales = _round_scales(
+            np.where(is_peak_positive, -amax, amax) / (max_code + 1), scale_dtype
+        )
     else:
-        scales = np.maximum(amax / max_code, _MIN_SCALE)
+        scales = _round_scales(amax / max_code, scale_dtype)
+    scales = scales if searched_scales is None else searched_scales
 
-    step = expand_blocks(upcast_to_native(scales) * (1 if global_scale is None else global_scale))
+    step = expand_blocks(upcast_to_native(scales) * (1 if global_scale is None else aligned_scale))
     step, zero_point = step * code_unit, 0 if zero_points is None else expand_blocks(zero_points)
     quotient = np.where(np.isnan(step), 0, values / step).astype(np.float64)
     # A quotient that underflows is still non-zero.
@@ -89,13 +114,19 @@ def compute_expected_blocks(
     quotient = np.where(has_underflowed, np.copysign(1e-50, quotient), quotient)
     if is_integer(code_dtype):
         rounded = ROUNDINGS[rounding](quotient) + zero_point
-        codes = np.clip(rounded, max(info.min, -max_code), max_code).astype(int).astype(code_dtype)
+        codes = np.clip(rounded, min_code, max_code).astype(int).astype(code_dtype)
     else:
         codes = round_to_format(rounding, quotient, code_dtype, saturate=True)
     compute_dtype = np.float64 if x.dtype == np.float64 else np.float32
     products = (codes.astype(compute_dtype) - zero_point) * step
     dequantized = reference("round", products, to=x.dtype, saturate=True)
     return ExpectedBlocks(_pack(codes, info.bits), scales, zero_points, global_scale, dequantized)
+
+
+def _round_scales(scales: Array, dtype: str | None) -> Array:
+    min_scale = max(_MIN_SCALE, np.float32(ml_dtypes.finfo(dtype or "float32").smallest_subnormal))
+    rounded = np.copysign(np.maximum(np.abs(scales), min_scale), scales).astype(dtype or "float32")
+    return np.where(np.isinf(rounded), np.array(np.nan, rounded.dtype), rounded)
 
 
 def _compute_mx_scales(amax: Array, max_code: np.float32, mantissa_bits: int, rule: str) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..context import run_loop
 from ..indexing import get_index_dtype
 from ..rounding.float_kernels import UnaryFn
 from ..xla_workarounds import from_storage_dtype, to_storage_dtype
@@ -37,6 +38,5 @@ def run_split_loop(kernel: UnaryFn, x: Array, config: LoopConfig) -> Array:
 
     iteration_count = -(-length // config.split_count)
     flat = to_storage_dtype(x).ravel()
-    with jax.disable_jit(False):  # which would unroll the loop
-        flat = lax.fori_loop(index_dtype.type(0), iteration_count, process_block, flat)
+    flat = run_loop(index_dtype.type(0), iteration_count, process_block, flat)
     return from_storage_dtype(flat.reshape(x.shape), x.dtype)

@@ -6,25 +6,31 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from ...tiling.integers import check_static_int
 from ...tiling.operations import ReprStrEnum, RoundingMode
-from ..formats.dtypes import E8M0, FLOAT32, get_integer_range, is_integer
+from ..formats.dtypes import BFLOAT16, E8M0, FLOAT16, FLOAT32, get_integer_range, is_integer
 from ..formats.float_format import get_float_format
 from ..specs import FloatSpec, IntegerSpec, QuantizationSpec, parse_rounding_mode
 
 Shape = tuple[int, ...]
-ScaleRuleName = Literal["floor", "rceil", "even"]
+ScaleRuleName = Literal["floor", "rceil", "even", "amax", "signed_max", "mse"]
 
+FLOAT_SCALE_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
+_ONE_SIDED_MODES = (RoundingMode.FLOOR, RoundingMode.CEIL)  # which a negative scale would reverse
 _E4M3 = np.dtype("float8_e4m3fn")
 
 
 class ScaleRule(ReprStrEnum):
-    """How an MX format chooses the power of two for a block's largest magnitude, `amax`."""
+    """How a block's scale follows from its largest magnitude, `amax`. MX has the first three."""
 
     FLOOR = enum.auto()  # puts amax in the top binade of the codes, so it may be clipped
     RCEIL = enum.auto()  # the smallest scale at which amax is not clipped
     EVEN = enum.auto()  # as FLOOR, after amax is rounded to the precision of the codes
+    AMAX = enum.auto()  # maps amax, or for unsigned codes the range, to the largest code
+    SIGNED_MAX = enum.auto()  # maps the peak to the most negative code, so it may be negative
+    MSE = enum.auto()  # searches for the least squared error
 
 
 class BlockFormat(NamedTuple):
@@ -44,13 +50,13 @@ class BlockFormat(NamedTuple):
         return self.code_dtype if self.bit_width == 8 else np.dtype("uint8")
 
     @property
-    def has_scale_rule(self) -> bool:
+    def is_mx(self) -> bool:
         return self.scale_dtype == E8M0
 
     @property
     def has_tensor_scale(self) -> bool:
         """A second, float32 scale extends the range of a narrow one."""
-        return self.scale_dtype not in (E8M0, FLOAT32)
+        return self.scale_dtype.itemsize == 1 and not self.is_mx
 
     @property
     def has_zero_points(self) -> bool:
@@ -74,15 +80,25 @@ class BlockFormat(NamedTuple):
             return get_integer_range(self.code_dtype)[1].bit_length() - 1
         return get_float_format(self.code_dtype).mantissa_bits
 
-    def make_code_spec(self, rounding: RoundingMode) -> QuantizationSpec:
-        """Codes of under 8 bits are computed as bytes, since XLA's own packing is scalar."""
-        byte_dtype = np.dtype("uint8" if self.has_zero_points else "int8")
-        if is_integer(self.code_dtype):
-            quant_max = get_integer_range(self.code_dtype)[1]
-            bounds = (0 if self.has_zero_points else -quant_max, quant_max)
-            return IntegerSpec(byte_dtype, rounding, bounds, self.fraction_bits)
-        dtype = self.code_dtype if self.bit_width == 8 else byte_dtype
-        return FloatSpec(get_float_format(self.code_dtype), dtype, rounding, saturate=True)
+    @property
+    def scale_rules(self) -> list[ScaleRule]:
+        if self.is_mx:
+            return [ScaleRule.FLOOR, ScaleRule.RCEIL, ScaleRule.EVEN, ScaleRule.MSE]
+        if not is_integer(self.code_dtype):  # float8 codes are equally precise at any float scale
+            return [ScaleRule.AMAX, *[ScaleRule.MSE] * self.has_tensor_scale]
+        return [ScaleRule.AMAX, *[ScaleRule.SIGNED_MAX] * (not self.has_zero_points), ScaleRule.MSE]
+
+    def get_default_rule(self, rounding: RoundingMode) -> ScaleRule:
+        """The most accurate rule without a search. Clipping would bias stochastic rounding."""
+        may_clip = self.bit_width == 4 and rounding is not RoundingMode.STOCHASTIC
+        if self.is_mx:
+            return ScaleRule.EVEN if may_clip else ScaleRule.RCEIL
+        is_signed_max = may_clip and ScaleRule.SIGNED_MAX in self.scale_rules
+        return (
+            ScaleRule.SIGNED_MAX
+            if is_signed_max and rounding not in _ONE_SIDED_MODES
+            else ScaleRule.AMAX
+        )
 
 
 BLOCK_FORMATS = {
@@ -107,12 +123,26 @@ class BlockSpec(NamedTuple):
     format: BlockFormat
     block_shape: Shape
     rounding: RoundingMode = RoundingMode.ROUND
-    scale_rule: ScaleRule | None = None
+    scale_rule: ScaleRule = ScaleRule.AMAX
     batch_rank: int = 0  # the leading axes that index separate tensors
 
     @property
+    def uses_min_code(self) -> bool:
+        """Whether signed integer codes include the one that has no positive counterpart."""
+        has_signed_scales = ScaleRule.SIGNED_MAX in self.format.scale_rules
+        return has_signed_scales and self.scale_rule is not ScaleRule.AMAX
+
+    @property
     def code_spec(self) -> QuantizationSpec:
-        return self.format.make_code_spec(self.rounding)
+        """Codes of under 8 bits are computed as bytes, since XLA's own packing is scalar."""
+        fmt = self.format
+        byte_dtype = np.dtype("uint8" if fmt.has_zero_points else "int8")
+        if is_integer(fmt.code_dtype):
+            quant_min, quant_max = get_integer_range(fmt.code_dtype)
+            bounds = quant_min if self.uses_min_code else max(quant_min, -quant_max), quant_max
+            return IntegerSpec(byte_dtype, self.rounding, bounds, fmt.fraction_bits)
+        dtype = fmt.code_dtype if fmt.bit_width == 8 else byte_dtype
+        return FloatSpec(get_float_format(fmt.code_dtype), dtype, self.rounding, saturate=True)
 
     def get_block_lengths(self, shape: Shape) -> Shape:
         """Returns the length of a block along each trailing axis of an array of `shape`."""
@@ -130,12 +160,23 @@ class BlockSpec(NamedTuple):
         pairs = zip(shape, lengths, strict=True)
         return tuple(1 if dim == length else (dim + length - 1) // length for dim, length in pairs)
 
+    def check_tensor_scale(self, dims: Shape, shape: Shape) -> None:
+        """Raises unless a `tensor_scale` of shape `dims` fits a tensor of `shape`."""
+        leading_dims = shape[: -len(self.block_shape)]
+        pairs = zip(dims, leading_dims, strict=False)
+        if len(dims) > len(leading_dims) or any(dim not in (1, leading) for dim, leading in pairs):
+            raise ValueError(
+                f"tensor_scale must be a scalar, or match leading axes of {leading_dims}, "
+                f"got shape {dims}"
+            )
+
 
 def make_block_spec(
     format: str,
     block_shape: int | Iterable[int] | None,
     rounding: str = "round",
     scale_rule: str | None = None,
+    scale_dtype: DTypeLike | None = None,
 ) -> BlockSpec:
     if not isinstance(format, str) or format not in BLOCK_FORMATS:
         raise ValueError(
@@ -153,12 +194,32 @@ def make_block_spec(
         raise ValueError(
             f"block_shape needs positive lengths, or -1 for a whole axis, got {lengths}"
         )
-    if not block_format.has_scale_rule:
-        if scale_rule is not None:
-            raise ValueError(f"only MX formats have a scale_rule; omit it for {format!r}")
-        return BlockSpec(block_format, lengths, mode)
-    if scale_rule is None:  # clipping would bias stochastic rounding
-        scale_rule = ScaleRule.RCEIL if mode is RoundingMode.STOCHASTIC else ScaleRule.FLOOR
-    if scale_rule not in list(ScaleRule):
-        raise ValueError(f"unknown scale_rule {scale_rule!r}; use one of {', '.join(ScaleRule)}")
-    return BlockSpec(block_format, lengths, mode, ScaleRule(scale_rule))
+    rule = _parse_scale_rule(format, mode, scale_rule)
+    if scale_dtype is not None:
+        block_format = block_format._replace(scale_dtype=_parse_scale_dtype(format, scale_dtype))
+    return BlockSpec(block_format, lengths, mode, rule)
+
+
+def _parse_scale_rule(format: str, mode: RoundingMode, name: str | None) -> ScaleRule:
+    if name is None:
+        return BLOCK_FORMATS[format].get_default_rule(mode)
+    if name not in (rules := BLOCK_FORMATS[format].scale_rules):
+        raise ValueError(
+            f"format {format!r} has no scale_rule {name!r}; use one of {', '.join(rules)}"
+        )
+    if name == ScaleRule.MSE and mode is not RoundingMode.ROUND:
+        raise ValueError(f"scale_rule 'mse' needs rounding='round', got {mode!r}")
+    if name == ScaleRule.SIGNED_MAX and mode in _ONE_SIDED_MODES:
+        raise ValueError(
+            f"a negative scale would reverse rounding={mode!r}; set scale_rule to 'amax'"
+        )
+    return ScaleRule(name)
+
+
+def _parse_scale_dtype(format: str, requested: DTypeLike) -> np.dtype:
+    if (own_dtype := BLOCK_FORMATS[format].scale_dtype) != FLOAT32:
+        raise ValueError(f"format {format!r} has {own_dtype} scales; omit scale_dtype")
+    for dtype in FLOAT_SCALE_DTYPES:
+        if requested in (dtype.name, dtype.type):
+            return dtype
+    raise ValueError(f"scale_dtype must be float32, bfloat16 or float16, got {requested!r}")

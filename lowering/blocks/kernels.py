@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from ..backends import Backend
 from ..context import CallContext
 from ..conversions import upcast_to_float32
 from ..formats.bits import from_bits, to_bits
@@ -25,9 +24,12 @@ from ..quantization.operands import Operands
 from ..rounding.stochastic import generate_random_bits
 from ..specs import FloatSpec
 from ..xla_workarounds import from_storage_dtype, map_without_padding, select_bits, to_storage_dtype
-from .formats import BlockSpec, Shape
+from .candidates import list_candidates
+from .formats import BlockSpec, ScaleRule, Shape
 from .packing import pack_codes, unpack_codes
+from .reduction import measure_blocks
 from .scales import BlockScales, compute_scales, compute_steps
+from .search import search_scales
 
 # The exact kernels hoist up to seven float32 terms per block: over a byte per element below this.
 _MIN_HOISTING_BLOCK_SIZE = 32
@@ -44,7 +46,7 @@ def quantize_blocks(
 ) -> tuple[Array, BlockScales]:
     """Returns the packed codes and the scales."""
     x, _, key_data = inputs
-    scales, operands = _prepare_operands(context.backend, spec, inputs)
+    scales, operands = _prepare_operands(context, spec, inputs)
     code_spec, bit_width = spec.code_spec, spec.format.bit_width
 
     def encode_columns(context: CallContext, operands: Operands, start: int, stop: int) -> Array:
@@ -74,7 +76,7 @@ def quantize_blocks(
 
 def fake_quantize_blocks(context: CallContext, spec: BlockSpec, inputs: Inputs) -> Array:
     x, _, key_data = inputs
-    _, operands = _prepare_operands(context.backend, spec, inputs)
+    _, operands = _prepare_operands(context, spec, inputs)
 
     def round_trip(context: CallContext, operands: Operands) -> Array:
         if key_data is not None:
@@ -97,23 +99,26 @@ def dequantize_blocks(
             operands = operands._replace(x=codes)
         return kernels.dequantize(context, operands, spec=code_spec, dtype=dtype)
 
-    if fmt.has_scale_rule:
+    if fmt.is_mx:
         scales = scales._replace(scales=lax.bitcast_convert_type(scales.scales, jnp.uint8))
-    operands = Operands(data, compute_steps(context.backend, scales), scales.zero_points)
+    operands = Operands(data, compute_steps(context, scales), scales.zero_points)
     return _map_blocks(context, spec, decode, operands, shape, dtype)
 
 
 def _prepare_operands(
-    backend: Backend, spec: BlockSpec, inputs: Inputs
+    context: CallContext, spec: BlockSpec, inputs: Inputs
 ) -> tuple[BlockScales, Operands]:
+    backend = context.backend
     x = cast_to_nearest(backend, inputs.x, FLOAT32) if inputs.x.dtype == FLOAT64 else inputs.x
-    scales, amax_bits = compute_scales(
-        backend, spec, upcast_to_float32(backend, x), inputs.tensor_scale
-    )
-    steps = compute_steps(backend, scales)
+    block_range = measure_blocks(backend, spec, upcast_to_float32(backend, x))
+    scales = compute_scales(backend, spec, block_range, inputs.tensor_scale)
+    if spec.scale_rule is ScaleRule.MSE:
+        candidates = list_candidates(backend, spec, x.shape, block_range, scales)
+        scales = search_scales(context, spec, x, block_range, scales, candidates)
+    steps = compute_steps(context, scales)
     if backend.is_xla_cpu:  # any step yields the codes of an all-zero block
-        one = get_float_format(E8M0).one_bits if spec.format.has_scale_rule else 1
-        steps = select_bits(amax_bits == 0, jnp.full_like(steps, one), steps)
+        one = get_float_format(E8M0).one_bits if spec.format.is_mx else 1
+        steps = select_bits(block_range.amax == 0, jnp.full_like(steps, one), steps)
     return scales, Operands(x, steps, scales.zero_points)
 
 
@@ -138,7 +143,7 @@ def _map_blocks(
     block_size = math.prod(lengths)
     context = context._replace(
         expand=lambda per_block, x: repeat_blocks(per_block, lengths, shape),
-        has_encoded_steps=spec.format.has_scale_rule,
+        has_encoded_steps=spec.format.is_mx,
         # These kernels have no instructions to spare for the subnormals of a folded constant.
         may_flush=not context.backend.preserves_subnormals,
     )

@@ -98,6 +98,14 @@ def compute_step_derivative(
     return jnp.where(is_finite & (centered_code == centered_code), derivative, 0)
 
 
+def round_quotient(
+    context: CallContext, spec: QuantizationSpec, quotient: Array, zero_point: Array | None
+) -> Array:
+    """Returns `code - zero_point` as a float, for a deterministic rounding."""
+    rule = get_rules(context.backend)[spec.rounding]
+    return _round_and_clip(context, spec, _Quotient(quotient, rule, None, zero_point))[0]
+
+
 def select_rule(
     backend: Backend, mode: RoundingMode, x: Array, random_bits: Array | None
 ) -> RoundingRule:
