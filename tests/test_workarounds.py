@@ -155,3 +155,9 @@ def test_only_the_cpu_decides_a_count_by_rows(platform, by_rows):
         functools.partial(jt.trunc, count=9), ((4, 8), "float32"), platform=platform
     )
     assert ("stablehlo.remainder" in text.as_text()) == by_rows
+
+
+def test_constant_subnormal_step_is_not_flushed():
+    codes, step = np.arange(-128, 128, dtype="int8"), np.float32(3e-40)
+    values = jax.jit(lambda codes: jt.dequantize(codes, step))(codes)
+    assert_same_bits(values, codes * step)

@@ -28,7 +28,7 @@ def multiply(context: CallContext, code: Array, step: Array, limit: Array, is_ex
     step, inverse_prescale, min_normal = context.expand_terms(_compute_step_terms(step), code)
     product = code * step
     magnitude = clear_sign_bit(product)
-    normal = to_bits(clamp_magnitude(product * inverse_prescale, limit))
+    normal = to_bits(clamp_magnitude(prevent_excess_precision(product) * inverse_prescale, limit))
     if not is_exact:
         magnitude = _break_false_tie(
             clear_sign_bit(code), clear_sign_bit(step), magnitude, min_normal
