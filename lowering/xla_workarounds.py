@@ -23,13 +23,15 @@ _MIN_PARALLEL_SIZE = 4096
 _MAX_SCALAR_ROW_LENGTH = 16
 _MIN_HOISTING_ROW_LENGTH = 128
 _MAX_FUSED_REDUCTION_LENGTH = 32
+_LANE_COUNT = 8  # of 32 bits, in the vectors that LLVM prefers
 
 
 def prevent_excess_precision(x: Array) -> Array:
     """Returns `x`, guaranteed to be rounded to its dtype.
 
     XLA (0.10.2 to 0.12.2) removes a downcast that an upcast follows, and a bare pair of bitcasts
-    too. It keeps these two masks, which LLVM then removes.
+    too. It keeps these two masks, which LLVM then removes. They also keep 0.10.2 from merging two
+    constant factors into one, which may be subnormal.
     """
     return from_bits(get_sign_bit(x) | get_magnitude_bits(x), x.dtype)
 
@@ -209,18 +211,34 @@ def map_without_padding(
     rest = 0 if length == multiple else length % multiple
     if jax.export.is_symbolic_dim(rest) or rest in (0, length):
         return kernel(0, length)
-    return lax.concatenate([kernel(0, length - rest), kernel(length - rest, length)], axis)
+    parts = kernel(0, length - rest), kernel(length - rest, length)
+    return from_storage_dtype(
+        lax.concatenate(list(map(to_storage_dtype, parts)), axis), parts[0].dtype
+    )
 
 
-def shorten_reduction(reduce_blocks: Callable[[Array, int], Array], x: Array, length: int) -> Array:
-    """If `length` is long, reduces `x` in shorter blocks first, as a separate pass.
+def reduce_in_stages(reduce: Kernel, reduce_blocks: Kernel, x: Array, axis: int) -> Array:
+    """Returns `reduce(x, axis)`. `reduce_blocks(x, length)` reduces blocks along that axis.
 
     XLA:CPU (0.10.2 to 0.12.2) stores the whole input of a long reduction, instead of fusing it.
+    And it takes up to ten times as long over adjacent elements as across the lanes of a vector.
     """
-    if jax.export.is_symbolic_dim(length) or length <= _MAX_FUSED_REDUCTION_LENGTH:
-        return x
-    result: Array = lax.optimization_barrier(reduce_blocks(x, _MAX_FUSED_REDUCTION_LENGTH))
-    return result
+    length, is_innermost = x.shape[axis], axis == x.ndim - 1
+    if jax.export.is_symbolic_dim(length):
+        return reduce(x, axis)
+    vector_count, rest = divmod(length, _LANE_COUNT)
+    if is_innermost and not rest and 1 < vector_count <= _MAX_FUSED_REDUCTION_LENGTH:
+        return reduce(reduce(x.reshape(*x.shape[:-1], vector_count, _LANE_COUNT), axis), axis)
+    if length <= _MAX_FUSED_REDUCTION_LENGTH:
+        return reduce(x, axis)
+    uses_lanes = is_innermost and vector_count > _MAX_FUSED_REDUCTION_LENGTH
+    stage_length = _MAX_FUSED_REDUCTION_LENGTH * (_LANE_COUNT if uses_lanes else 1)
+    return reduce(lax.optimization_barrier(reduce_blocks(x, stage_length)), axis)
+
+
+def is_one_long_row(x: Array) -> bool:
+    """Whether threads would share the last axis, which is scalar if its length is odd."""
+    return x.size == x.shape[-1] and _has_uneven_thread_partition(x)
 
 
 def get_cpu_count() -> int | None:

@@ -1,6 +1,7 @@
 """The kernels of the block-scaled formats: the elementwise kernels, with a step per block."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jax.core import ShapedArray
 from ..context import CallContext
 from ..conversions import upcast_to_float32
 from ..formats.bits import from_bits, to_bits
-from ..formats.dtypes import E8M0, FLOAT32, FLOAT64
+from ..formats.dtypes import E8M0, FLOAT32, FLOAT64, is_integer
 from ..formats.float_format import get_float_format
 from ..indexing import repeat_blocks
 from ..quantization import kernels
@@ -23,7 +24,13 @@ from ..quantization.fast_path import is_in_fast_range
 from ..quantization.operands import Operands
 from ..rounding.stochastic import generate_random_bits
 from ..specs import FloatSpec
-from ..xla_workarounds import from_storage_dtype, map_without_padding, select_bits, to_storage_dtype
+from ..xla_workarounds import (
+    from_storage_dtype,
+    is_one_long_row,
+    map_without_padding,
+    select_bits,
+    to_storage_dtype,
+)
 from .candidates import list_candidates
 from .formats import BlockSpec, ScaleRule, Shape
 from .packing import pack_codes, unpack_codes
@@ -45,64 +52,84 @@ def quantize_blocks(
     context: CallContext, spec: BlockSpec, inputs: Inputs
 ) -> tuple[Array, BlockScales]:
     """Returns the packed codes and the scales."""
-    x, _, key_data = inputs
-    scales, operands = _prepare_operands(context, spec, inputs)
-    code_spec, bit_width = spec.code_spec, spec.format.bit_width
-
-    def encode_columns(context: CallContext, operands: Operands, start: int, stop: int) -> Array:
-        def expand(per_block: Array, x: Array) -> Array:
-            return context.expand(per_block, x)[..., start:stop]
-
-        x = from_storage_dtype(to_storage_dtype(operands.x)[..., start:stop], operands.x.dtype)
-        bits = None if key_data is None else _generate_bits(operands.x, key_data)[..., start:stop]
-        operands = operands._replace(x=x, random_bits=bits)
-        codes = kernels.quantize(context._replace(expand=expand), operands, spec=code_spec)
-        if bit_width < 8:
-            return pack_codes(codes, bit_width)
-        if context.may_have_nan and isinstance(code_spec, FloatSpec):
-            # As in the other formats, the codes of a block with a NaN scale are 0.
-            is_nan = expand(jnp.isnan(kernels.convert_step(context, scales.scales, FLOAT32)), x)
-            return from_bits(jnp.where(is_nan, 0, to_bits(codes)), codes.dtype)
-        return codes
+    fmt, shape = spec.format, inputs.x.shape
+    merged_spec, inputs = _merge_trailing_axes(context, spec, inputs)
+    scales, operands = _prepare_operands(context, merged_spec, inputs)
+    is_merged = inputs.x.shape != shape
 
     def encode(context: CallContext, operands: Operands) -> Array:
-        kernel = functools.partial(encode_columns, context, operands)
-        return map_without_padding(kernel, x.shape[-1], 8 // bit_width, x.ndim - 1)
+        codes = kernels.quantize(context, operands, spec=spec.code_spec)
+        if fmt.bit_width < 8:
+            return codes if is_merged else pack_codes(codes, fmt.bit_width)
+        if context.may_have_nan and not is_integer(fmt.code_dtype):
+            # As in the other formats, the codes of a block with a NaN scale are 0.
+            is_nan = jnp.isnan(kernels.convert_step(context, scales.scales, FLOAT32))
+            return from_bits(
+                jnp.where(context.expand(is_nan, codes), 0, to_bits(codes)), codes.dtype
+            )
+        return codes
 
-    data = _map_blocks(context, spec, encode, operands, x.shape, FLOAT32)
-    stored = lax.bitcast_convert_type(scales.scales, spec.format.scale_dtype)
-    return data, scales._replace(scales=stored)
+    pair_length = 1 if is_merged else 8 // fmt.bit_width
+    data = _map_blocks(
+        context, merged_spec, encode, operands, inputs.key_data, FLOAT32, pair_length
+    )
+    if is_merged:  # the bytes are packed along the original last axis
+        data = data.reshape(shape)
+        data = pack_codes(data, fmt.bit_width) if fmt.bit_width < 8 else data
+    scale_shape, zero_points = spec.get_scale_shape(shape), scales.zero_points
+    stored = lax.bitcast_convert_type(scales.scales, fmt.scale_dtype).reshape(scale_shape)
+    zero_points = None if zero_points is None else zero_points.reshape(scale_shape)
+    return data, BlockScales(stored, zero_points, scales.tensor_scale)
 
 
 def fake_quantize_blocks(context: CallContext, spec: BlockSpec, inputs: Inputs) -> Array:
-    x, _, key_data = inputs
+    shape, dtype = inputs.x.shape, inputs.x.dtype
+    spec, inputs = _merge_trailing_axes(context, spec, inputs)
     _, operands = _prepare_operands(context, spec, inputs)
-
-    def round_trip(context: CallContext, operands: Operands) -> Array:
-        if key_data is not None:
-            operands = operands._replace(random_bits=_generate_bits(operands.x, key_data))
-        return kernels.fake_quantize(context, operands, spec=spec.code_spec, dtype=x.dtype)
-
-    return _map_blocks(context, spec, round_trip, operands, x.shape, x.dtype)
+    round_trip = functools.partial(kernels.fake_quantize, spec=spec.code_spec, dtype=dtype)
+    return _map_blocks(context, spec, round_trip, operands, inputs.key_data, dtype).reshape(shape)
 
 
 def dequantize_blocks(
     context: CallContext, spec: BlockSpec, result: ShapedArray, data: Array, scales: BlockScales
 ) -> Array:
+    """It has no conditional and stores nothing, so that a gather from its result reads little."""
     fmt, code_spec, shape, dtype = spec.format, spec.code_spec, result.shape, result.dtype
     if isinstance(code_spec, FloatSpec):  # a checkpoint may contain infinite codes
         code_spec = code_spec._replace(saturate=not code_spec.format.has_infinity)
-
-    def decode(context: CallContext, operands: Operands) -> Array:
-        if fmt.bit_width < 8:
-            codes = unpack_codes(data, fmt.bit_width, shape[-1], is_signed=not fmt.has_zero_points)
-            operands = operands._replace(x=codes)
-        return kernels.dequantize(context, operands, spec=code_spec, dtype=dtype)
-
     if fmt.is_mx:
         scales = scales._replace(scales=lax.bitcast_convert_type(scales.scales, jnp.uint8))
-    operands = Operands(data, compute_steps(context, scales), scales.zero_points)
-    return _map_blocks(context, spec, decode, operands, shape, dtype)
+    if fmt.bit_width < 8:
+        data = unpack_codes(data, fmt.bit_width, shape[-1], is_signed=not fmt.has_zero_points)
+
+    def decode(context: CallContext) -> Array:
+        operands = Operands(data, compute_steps(context, scales), scales.zero_points)
+        return kernels.dequantize(context, operands, spec=code_spec, dtype=dtype)
+
+    context = _make_block_context(context, spec, shape)._replace(stores_step_terms=False)
+    if not _is_whole_on_cpu(context):
+        return decode(context)
+    fast_context = _assume_fast_steps(context)
+    is_fast = _are_steps_fast(context, spec, compute_steps(fast_context, scales), dtype)
+    return select_bits(is_fast, decode(fast_context), decode(context))
+
+
+def _is_whole_on_cpu(context: CallContext) -> bool:
+    """The fast path and the CPU's workarounds would need collectives for a sharded array."""
+    return context.backend.is_xla_cpu and not context.is_sharded
+
+
+def _merge_trailing_axes(
+    context: CallContext, spec: BlockSpec, inputs: Inputs
+) -> tuple[BlockSpec, Inputs]:
+    """Merges the axes after the blocks, such as a convolution's window, into one longer loop."""
+    count = len(list(itertools.takewhile(lambda length: length == 1, spec.block_shape[::-1])))
+    if count < 2 or not _is_whole_on_cpu(context):
+        return spec, inputs
+    shape = (*inputs.x.shape[:-count], math.prod(inputs.x.shape[-count:]))
+    return spec._replace(block_shape=spec.block_shape[: 1 - count]), inputs._replace(
+        x=inputs.x.reshape(shape)
+    )
 
 
 def _prepare_operands(
@@ -130,32 +157,69 @@ def _generate_bits(x: Array, key_data: Array) -> Array:
     return generate(x, key_data)
 
 
-def _map_blocks(
-    context: CallContext,
-    spec: BlockSpec,
-    kernel: Callable[[CallContext, Operands], Array],
-    operands: Operands,
-    shape: Shape,
-    product_dtype: np.dtype,
-) -> Array:
-    """Runs an elementwise kernel whose step and zero point have one element per block."""
+def _make_block_context(context: CallContext, spec: BlockSpec, shape: Shape) -> CallContext:
+    """For a step and zero point that have one element per block."""
     lengths = spec.get_block_lengths(shape)
-    block_size = math.prod(lengths)
-    context = context._replace(
+    return context._replace(
         expand=lambda per_block, x: repeat_blocks(per_block, lengths, shape),
         has_encoded_steps=spec.format.is_mx,
         # These kernels have no instructions to spare for the subnormals of a folded constant.
         may_flush=not context.backend.preserves_subnormals,
     )
-    # A finite scale also rules out NaN in its block.
-    fast_context = context._replace(may_flush=False, may_overflow=False, may_have_nan=False)
-    if not jax.export.is_symbolic_dim(block_size) and block_size < _MIN_HOISTING_BLOCK_SIZE:
-        context = context._replace(stores_step_terms=False)
-    if not context.backend.is_xla_cpu or context.is_sharded:  # the predicate needs a collective
-        return kernel(context, operands)
-    assert operands.step is not None
-    steps = kernels.convert_step(context, operands.step, FLOAT32)
-    is_fast = is_in_fast_range(spec.code_spec, steps, product_dtype)
-    branches = (functools.partial(kernel, each) for each in (fast_context, context))
-    result: Array = lax.cond(is_fast.all(), *branches, operands)
-    return result
+
+
+def _assume_fast_steps(context: CallContext) -> CallContext:
+    """A finite scale also rules out NaN in its block."""
+    return context._replace(may_flush=False, may_overflow=False, may_have_nan=False)
+
+
+def _are_steps_fast(context: CallContext, spec: BlockSpec, steps: Array, dtype: np.dtype) -> Array:
+    return is_in_fast_range(
+        spec.code_spec, kernels.convert_step(context, steps, FLOAT32), dtype
+    ).all()
+
+
+def _map_blocks(
+    context: CallContext,
+    spec: BlockSpec,
+    kernel: Callable[[CallContext, Operands], Array],
+    operands: Operands,
+    key_data: Array | None,
+    product_dtype: np.dtype,
+    column_multiple: int = 1,
+) -> Array:
+    """Runs an elementwise kernel, separately on the columns past a whole `column_multiple`."""
+    x, steps = operands.x, operands.step
+    assert steps is not None
+    context = _make_block_context(context, spec, x.shape)
+    lengths = spec.get_block_lengths(x.shape)
+    if _is_whole_on_cpu(context) and is_one_long_row(x):
+        column_multiple = 2 * lengths[-1] if 2 * lengths[-1] < x.size else 2
+
+    def run_kernel(context: CallContext, start: int, stop: int) -> Array:
+        def expand(per_block: Array, columns: Array) -> Array:
+            if stop - start == x.shape[-1]:
+                return context.expand(per_block, x)
+            first, offset = divmod(start, lengths[-1])
+            blocks = per_block[..., first : -(-stop // lengths[-1])]
+            shape = (*x.shape[:-1], offset + stop - start)
+            return repeat_blocks(blocks, lengths, shape)[..., offset:]
+
+        columns = from_storage_dtype(to_storage_dtype(x)[..., start:stop], x.dtype)
+        bits = None if key_data is None else _generate_bits(x, key_data)[..., start:stop]
+        return kernel(
+            context._replace(expand=expand), operands._replace(x=columns, random_bits=bits)
+        )
+
+    def map_columns(start: int, stop: int) -> Array:
+        if not _is_whole_on_cpu(context):
+            size = math.prod(lengths)
+            is_small = not jax.export.is_symbolic_dim(size) and size < _MIN_HOISTING_BLOCK_SIZE
+            return run_kernel(context._replace(stores_step_terms=not is_small), start, stop)
+        # The exact kernel is rarely needed here, and compiles faster as one loop.
+        contexts = _assume_fast_steps(context), context._replace(stores_step_terms=False)
+        branches = (functools.partial(run_kernel, each, start, stop) for each in contexts)
+        result: Array = lax.cond(_are_steps_fast(context, spec, steps, product_dtype), *branches)
+        return result
+
+    return map_without_padding(map_columns, x.shape[-1], column_multiple, x.ndim - 1)

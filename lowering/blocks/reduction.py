@@ -11,7 +11,7 @@ from ..backends import Backend
 from ..formats.bits import get_magnitude_bits, to_bits
 from ..formats.float_format import get_float_format
 from ..indexing import resize_axis
-from ..xla_workarounds import Kernel, map_without_padding, shorten_reduction
+from ..xla_workarounds import Kernel, map_without_padding, reduce_in_stages
 from .formats import BlockSpec, Shape
 
 
@@ -56,20 +56,22 @@ def reduce_blocks(
 ) -> Array:
     """Reduces each block of int32, for which `initial` is neutral. The result keeps the rank."""
 
+    def reduce_fully(bits: Array, axis: int) -> Array:
+        return reduce(bits, axis, initial=initial).astype(jnp.int32)
+
     def reduce_axis(axis: int, bits: Array, length: int) -> Array:
         def reduce_part(start: int, stop: int) -> Array:
             part, dim = lax.slice_in_dim(bits, start, stop, axis=axis), stop - start
             is_one_block = dim == length or (isinstance(dim - length, int) and 0 < dim < length)
-            if not is_one_block:
-                count = (dim + length - 1) // length
-                part = resize_axis(part, axis, count * length, initial)  # if dim is symbolic
-                part = part.reshape(*bits.shape[:axis], count, length, *bits.shape[axis + 1 :])
-            inner = axis if is_one_block else axis + 1
-            if backend.is_xla_cpu:
-                part = shorten_reduction(
-                    functools.partial(reduce_axis, inner), part, part.shape[inner]
-                )
-            return reduce(part, inner, initial=initial, keepdims=is_one_block).astype(jnp.int32)
+            count, part_length = (
+                (1, dim) if is_one_block else ((dim + length - 1) // length, length)
+            )
+            part = resize_axis(part, axis, count * part_length, initial)  # if dim is symbolic
+            part = part.reshape(*bits.shape[:axis], count, part_length, *bits.shape[axis + 1 :])
+            if not backend.is_xla_cpu:
+                return reduce_fully(part, axis + 1)
+            shorten = functools.partial(reduce_axis, axis + 1)
+            return reduce_in_stages(reduce_fully, shorten, part, axis + 1)
 
         return map_without_padding(reduce_part, bits.shape[axis], length, axis)
 

@@ -68,7 +68,12 @@ def compute_steps(context: CallContext, scales: BlockScales) -> Array:
         return scales.scales
     operands = Operands(scales.scales, _align_tensor_scale(scales.tensor_scale, scales.scales))
     spec = FloatSpec.from_dtype(scales.scales.dtype, RoundingMode.ROUND, saturate=True)
-    context = context._replace(stores_step_terms=False)
+    context = CallContext(
+        context.backend,
+        stores_step_terms=False,
+        may_flush=context.may_flush,
+        may_overflow=context.may_overflow,
+    )
     return kernels.dequantize(context, operands, spec=spec, dtype=FLOAT32)
 
 
