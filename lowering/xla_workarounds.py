@@ -1,5 +1,6 @@
 """Every workaround for XLA and LLVM, each with its symptom and the JAX releases that show it."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,10 +16,12 @@ from .formats.float_format import FloatFormat, get_float_format
 
 Kernel = Callable[..., Array]
 Operands = TypeVar("Operands")
+Results = TypeVar("Results")
 
 _STORAGE_DTYPES = (FLOAT64, FLOAT32, FLOAT16, *[BFLOAT16] * (jax.__version_info__ >= (0, 11, 2)))
 # Below this many elements XLA never uses a second thread, and may compile a loop as one kernel.
 _MIN_PARALLEL_SIZE = 4096
+_MIN_UNCACHED_SIZE = 2**18  # a strided loop over fewer elements stays in the cache
 # Longer rows are vectorised however the threads divide them.
 _MAX_SCALAR_ROW_LENGTH = 16
 _MIN_HOISTING_ROW_LENGTH = 128
@@ -234,6 +237,22 @@ def reduce_in_stages(reduce: Kernel, reduce_blocks: Kernel, x: Array, axis: int)
     uses_lanes = is_innermost and vector_count > _MAX_FUSED_REDUCTION_LENGTH
     stage_length = _MAX_FUSED_REDUCTION_LENGTH * (_LANE_COUNT if uses_lanes else 1)
     return reduce(lax.optimization_barrier(reduce_blocks(x, stage_length)), axis)
+
+
+def unfuse_producers(kernel: Callable[[Operands], Results], operands: Operands) -> Results:
+    """Runs `kernel` in a conditional, whose operands XLA:CPU (0.10.2 to 0.12.2) must store.
+
+    It would fuse a transpose into a reduction, untiled and at up to ten times the cost, even
+    through an optimisation barrier.
+    """
+    x = jax.tree.leaves(operands)[0]
+    if x.ndim < 2 or jax.export.is_symbolic_dim(x.size) or x.size < _MIN_UNCACHED_SIZE:
+        return kernel(operands)
+    make_zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(kernel, operands))
+    results: Results = lax.cond(
+        lax.optimization_barrier(True), kernel, lambda _: make_zeros(), operands
+    )
+    return results
 
 
 def is_one_long_row(x: Array) -> bool:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from ..xla_workarounds import (
     map_without_padding,
     select_bits,
     to_storage_dtype,
+    unfuse_producers,
 )
 from .candidates import list_candidates
 from .formats import BlockSpec, ScaleRule, Shape
@@ -42,12 +43,29 @@ from .search import search_scales
 _MIN_HOISTING_BLOCK_SIZE = 32
 
 
+Results = TypeVar("Results")
+
+
 class Inputs(NamedTuple):
     x: Array
     tensor_scale: Array | None = None
     key_data: Array | None = None
 
 
+def _store_inputs(
+    kernel: Callable[[CallContext, BlockSpec, Inputs], Results],
+) -> Callable[[CallContext, BlockSpec, Inputs], Results]:
+    """The choice of the fast path stores them anyway, but only after the blocks are measured."""
+
+    @functools.wraps(kernel)
+    def run_kernel(context: CallContext, spec: BlockSpec, inputs: Inputs) -> Results:
+        bound = functools.partial(kernel, context, spec)
+        return unfuse_producers(bound, inputs) if _is_whole_on_cpu(context) else bound(inputs)
+
+    return run_kernel
+
+
+@_store_inputs
 def quantize_blocks(
     context: CallContext, spec: BlockSpec, inputs: Inputs
 ) -> tuple[Array, BlockScales]:
@@ -82,6 +100,7 @@ def quantize_blocks(
     return data, BlockScales(stored, zero_points, scales.tensor_scale)
 
 
+@_store_inputs
 def fake_quantize_blocks(context: CallContext, spec: BlockSpec, inputs: Inputs) -> Array:
     shape, dtype = inputs.x.shape, inputs.x.dtype
     spec, inputs = _merge_trailing_axes(context, spec, inputs)
