@@ -4,17 +4,23 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from ._checkpoint_arrays import (
+    convert_data,
+    convert_scales,
+    convert_tensor_scale,
+    convert_zero_points,
+    is_unpacked,
+)
+from ._leading_index import index_leading_axes
 from ._primitives.blocks import call_with_auto_axes, get_unpacked_shape, resize_aval
-from ._validation import as_array
 from .lowering.blocks.formats import (
     FLOAT_SCALE_DTYPES,
     BlockFormat,
@@ -23,8 +29,7 @@ from .lowering.blocks.formats import (
     make_block_spec,
 )
 from .lowering.blocks.packing import get_packed_length, unpack_to_dtype
-from .lowering.formats.dtypes import FLOAT32, is_integer
-from .lowering.formats.host_arrays import downcast_checked
+from .lowering.formats.dtypes import E8M0, FLOAT32
 from .lowering.specs import canonicalize_result_dtype
 
 __all__ = ["QuantizedArray"]
@@ -61,17 +66,20 @@ class _Metadata(NamedTuple):
 class QuantizedArray:
     """A tensor in a block-scaled format: a frozen pytree, usually from `quantize_blocks`.
 
-    Construct one to load a checkpoint. The attributes are the arguments, and `codes`.
+    Construct one to load a checkpoint. The attributes are the arguments, and `codes`. Any NumPy
+    index of the axes before those of `block_shape` returns a `QuantizedArray`, and reads only what
+    it selects.
 
     Args:
         data: 8-bit codes in their own dtype, 6-bit codes in the low bits of uint8, or 4-bit codes
-            two per uint8 along the last axis, the earlier in the low nibble.
-        scales: One per block, with the rank of `data`. 8-bit floats, here and in `data`, may be
-            given as raw uint8.
+            two per uint8 along the last axis, the earlier in the low nibble. Also accepted: float
+            codes as uint8 or int8 bytes, and unpacked codes in their own dtype.
+        scales: One per block, with the rank of `data`. Those of MX and NVFP4 may be uint8 bytes.
+            The others are float32, bfloat16, float16 or `float8_e8m0fnu`.
         format, block_shape: As in `quantize_blocks`.
-        zero_points: For the unsigned formats: uint8, with the shape of `scales`.
+        zero_points: For the unsigned formats: a scalar, or uint8 with the shape of `scales`.
         tensor_scale: For NVFP4: a float32 scalar, or one for each index of the leading axes.
-        shape: The shape of the tensor. It is needed only for 4-bit codes of odd length.
+        shape: The shape of the tensor. It is needed only for packed 4-bit codes of odd length.
         dtype: The default dtype for `dequantize_blocks`.
 
     See also:
@@ -102,14 +110,14 @@ class QuantizedArray:
         dtype: DTypeLike = "float32",
     ) -> None:
         spec = make_block_spec(format, block_shape)
-        data = _convert_array("data", data, spec.format.data_dtype)
+        if shape is None and is_unpacked(spec.format, data):
+            shape = np.shape(data)
+        data, scales = convert_data(spec.format, data), convert_scales(spec.format, scales)
         arrays = (
             data,
-            _convert_array("scales", scales, spec.format.scale_dtype),
-            None
-            if zero_points is None
-            else _convert_array("zero_points", zero_points, np.dtype("uint8")),
-            None if tensor_scale is None else _convert_array("tensor_scale", tensor_scale, FLOAT32),
+            scales,
+            None if zero_points is None else convert_zero_points(zero_points, scales),
+            None if tensor_scale is None else convert_tensor_scale(tensor_scale),
         )
         padding = 0 if shape is None else _compute_padding(spec, data.shape, tuple(shape))
         metadata = _Metadata(format, spec.block_shape, canonicalize_result_dtype(dtype), padding)
@@ -140,6 +148,18 @@ class QuantizedArray:
         fmt = get_spec(self).format
         return self.data if fmt.bit_width == 8 else _unpack(self.data, fmt, self._metadata.padding)
 
+    def __getitem__(self, index: object) -> "QuantizedArray":
+        arrays = self.data, self.scales, self.zero_points, self.tensor_scale
+        return self.tree_unflatten(
+            self._metadata, index_leading_axes(arrays, index, self.shape, len(self.block_shape))
+        )
+
+    def __iter__(self) -> Iterator["QuantizedArray"]:
+        """Without it, Python would treat the `IndexError` of a block axis as an empty sequence."""
+        if len(self.shape) == len(self.block_shape):
+            raise TypeError("the blocks span every axis, so iterate over dequantize_blocks instead")
+        return (self[index] for index in range(self.shape[0]))
+
     def __repr__(self) -> str:
         names = ("format", "block_shape", "dtype", *_ARRAY_FIELDS)
         fields = (
@@ -169,7 +189,7 @@ def check_arrays(quantized: QuantizedArray) -> None:
     fmt, scale_shape = spec.format, spec.get_scale_shape(shape)
     accepted_dtypes = {
         "data": [fmt.data_dtype],
-        "scales": list(FLOAT_SCALE_DTYPES) if fmt.scale_dtype == FLOAT32 else [fmt.scale_dtype],
+        "scales": [*FLOAT_SCALE_DTYPES, E8M0] if fmt.scale_dtype == FLOAT32 else [fmt.scale_dtype],
         "zero_points": [np.dtype("uint8")] * fmt.has_zero_points,
         "tensor_scale": [FLOAT32] * fmt.has_tensor_scale,
     }
@@ -217,22 +237,6 @@ def _measure_partial_blocks(quantized: QuantizedArray) -> Shape:
         for offset, (dim, length) in enumerate(pairs)
     ]
     return tuple(0 if jax.export.is_symbolic_dim(length) else length for length in lengths[::-1])
-
-
-def _convert_array(name: str, value: ArrayLike, dtype: np.dtype) -> Array:
-    """Reinterprets raw bytes, and converts Python and 64-bit host values to `dtype`."""
-    array = as_array(name, value)
-    if not isinstance(array, Array):
-        array = np.asarray(array)
-        if array.dtype.itemsize == 8 and (dtype == FLOAT32 or is_integer(array.dtype)):
-            is_raw = dtype.itemsize == 1 and not is_integer(dtype)
-            values = array.astype(float) if dtype == FLOAT32 else array
-            array = downcast_checked(
-                name, values, np.dtype("uint8") if is_raw else dtype, f"change {name}"
-            )
-    if array.dtype == np.uint8 and dtype.itemsize == 1 and not is_integer(dtype):
-        array = array.view(dtype)
-    return jnp.asarray(array)
 
 
 def _compute_padding(spec: BlockSpec, data_shape: Shape, shape: Shape) -> int:

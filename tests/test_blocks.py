@@ -299,7 +299,19 @@ def test_invalid_arguments(options, error, message):
     [
         ({"scales": np.ones((2, 2), "uint8")}, ValueError, r"scales must have shape \(2, 1\)"),
         ({"scales": np.ones((2, 1), "float32")}, TypeError, "scales .* must be float8_e8m0fnu"),
-        ({"data": np.ones((2, 8), "int8")}, TypeError, "data .* must be uint8"),
+        ({"data": np.ones((2, 8), "float32")}, TypeError, "data .* must be uint8"),
+        ({"data": np.ones((2, 2), "int32")}, TypeError, r"view\('uint8'\); .*'float4_e2m1fn'"),
+        (
+            {"format": "int4", "block_shape": 16, "data": np.ones((2, 2), "int32")},
+            TypeError,
+            "'uint4' and zero_points=8",
+        ),
+        (
+            {"format": "int4", "block_shape": 16, "data": np.ones((2, 8), "int8")},
+            TypeError,
+            r"view\('uint8'\); .*astype\('int4'\)",
+        ),
+        ({"format": "int4", "block_shape": 16}, TypeError, r"view\('float8_e8m0fnu'\).*astype"),
         ({"shape": (2, 14)}, ValueError, r"shape \(2, 14\) does not fit data"),
         ({"zero_points": np.ones((2, 1), "uint8")}, ValueError, "has no zero_points"),
         ({"tensor_scale": 1.0}, ValueError, "has no tensor_scale"),

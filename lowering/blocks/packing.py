@@ -47,3 +47,14 @@ def unpack_to_dtype(data: Array, dtype: np.dtype, length: int) -> Array:
         return from_bits(bits, dtype)
     check_float6_support(dtype)
     return decode_minifloat(bits.astype(jnp.int32), get_float_format(dtype)).astype(dtype)
+
+
+def pack_from_dtype(codes: Array, bit_width: int) -> Array:
+    """Inverts `unpack_to_dtype`. XLA has no bitcast of float6, so floats are encoded by value."""
+    if is_integer(codes.dtype):
+        return pack_codes(codes, bit_width)
+    sign_bit, values = 1 << (bit_width - 1), codes.astype(jnp.float32)
+    encodings = jnp.where(jnp.signbit(values), sign_bit, jnp.int32(0))
+    for magnitude in np.arange(1, sign_bit, dtype=np.uint8).view(codes.dtype):
+        encodings += (jnp.abs(values) >= float(magnitude)).astype(jnp.int32)
+    return pack_codes(encodings, bit_width)
