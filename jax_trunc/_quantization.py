@@ -53,13 +53,14 @@ def cast(
 
     Args:
         x: Floats of any dtype that `trunc` accepts.
-        dtype: Any of those floats, `float8_e8m0fnu`, or an integer of 2 to 64 bits.
+        dtype: Any of those floats, `float8_e8m0fnu`, or an integer of 2 to 64 bits. 64 bits need
+            `jax_enable_x64`.
         rounding: `"trunc"`, `"floor"`, `"ceil"`, `"round"` (ties to even), `"round_away"` (ties
             away from zero), `"odd"` (the neighbour whose last bit is set), or `"stochastic"` (a
             random neighbour, without bias).
         saturate: If true, values that overflow, and infinities, become the largest finite value.
             If false, they overflow as in IEEE 754, to NaN if there is no infinity. By default only
-            integers and floats of 8 bits or fewer saturate.
+            floats of 8 bits or fewer saturate. Integers and `float4_e2m1fn` always do.
         key: A PRNG key, for `"stochastic"` only.
 
     Returns:
@@ -95,7 +96,8 @@ def fake_cast(
         dtype: A signed float that `cast` accepts, `float6_e2m3fn`, `float6_e3m2fn`, `"tf32"` or a
             `FloatFormat`.
         saturate: As in `cast`; a `FloatFormat` does not saturate by default. A rounded value beyond
-            the range of `x` overflows or saturates in the same way.
+            the range of `x` overflows or saturates in the same way, at the largest value that both
+            formats represent.
 
     Returns:
         An array with the shape, dtype and sharding of `x`.
@@ -134,13 +136,15 @@ def quantize(
         step: The scale: floats, `float8_e8m0fnu` or integers that broadcast against `x`.
         dtype: Integers of 2 to 64 bits, in which NaN becomes the code of zero; float32 or float64,
             which store integer codes and preserve NaN, infinities and `-0.0`; or a float of 8 or 4
-            bits, for which the code is `cast(x / step, dtype, saturate=True)`.
+            bits, for which the code is `cast(x / step, dtype, saturate=True)`, without
+            `zero_point` or `bounds`.
         rounding: As in `cast`.
-        zero_point: The code of zero: integers that broadcast like `step`.
+        zero_point: The code of zero: integers within the bounds that broadcast like `step`. A
+            traced one cannot be checked, and is clamped to `dtype`.
         bounds: The static minimum and maximum code. By default those of an integer `dtype`.
         key: A PRNG key, for `"stochastic"` only.
         straight_through: If true, float32 and float64 codes have the derivatives of `x / step`
-            where they are not clipped. Otherwise the derivative is zero.
+            where they are finite, not clipped, and not zero over zero. Otherwise it is zero.
 
     Returns:
         An array of `dtype`, with the broadcast shape of `x`, `step` and `zero_point`.
@@ -181,13 +185,13 @@ def fake_quantize(
 
     The derivatives are those of learned step size quantisation. Where the code is not clipped they
     are 1 with respect to `x` and `code - zero_point - x / step` with respect to `step`; elsewhere 0
-    and `code - zero_point`. A NaN element has derivative 0.
+    and `code - zero_point`. A NaN element, and an infinite code or step, have derivative 0.
 
     Args:
         x, step, dtype, rounding, zero_point, bounds, key: As in `quantize`.
 
     Returns:
-        An array with the dtype of `x`, in which a product of finite factors saturates.
+        The product of `dequantize`, in the dtype of `x`.
 
     See also:
         `quantize`, which returns the codes.
@@ -218,7 +222,8 @@ def dequantize(
     """Computes `(codes - zero_point) * step`, the inverse of `quantize`: ONNX's `DequantizeLinear`.
 
     The difference is exact, and the product is computed in float32 (float64 for that `dtype`),
-    subnormals included. The derivatives are those of the product, for floats of over 8 bits.
+    subnormals included. The derivatives are those of the product, for floats of over 8 bits, and
+    zero where the other factor is not finite.
 
     Args:
         codes: Codes of any dtype that `quantize` returns.

@@ -143,7 +143,7 @@ class QuantizedArray:
 
     @property
     def codes(self) -> Array:
-        """The unpacked codes, in their own dtype and the shape of the tensor."""
+        """Unpacked, in their own dtype and the shape of the tensor. float6 needs jax 0.12.2."""
         check_partial_blocks(self)
         fmt = get_spec(self).format
         return self.data if fmt.bit_width == 8 else _unpack(self.data, fmt, self._metadata.padding)

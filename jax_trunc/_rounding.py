@@ -33,11 +33,13 @@ def trunc(
         decimals: A static number of decimal places; a negative one rounds to tens, hundreds and so
             on. `x` is read as the shortest decimal that identifies it, so 1.15 is 1.15.
         count: Rounds only this many elements, in row-major order. A JAX scalar may be traced, may
-            differ per row under `vmap`, and is clamped to `[0, x.size]`.
-        dst: Supplies the elements past `count`; by default `x` does. An array of the dtype of `x`
-            that broadcasts to its shape, or a Python scalar.
+            differ per row under `vmap`, and is clamped to `[0, x.size]`. A Python or NumPy integer
+            outside that range is a `ValueError`.
+        dst: Supplies the elements past `count`, and receives their gradient; by default `x` does.
+            An array of the dtype of `x` that broadcasts to its shape, a Python integer that fits
+            exactly, or a Python float that does not round to zero or infinity.
         tmp_bytes: A static scratch size. Runs Ascend's split loop, which never changes the result
-            and is never needed for speed.
+            and is never needed for speed. Below `min_value` it is a `ValueError`.
         target: An Ascend target, such as `"Ascend910B3"`, whose cast chain and special values to
             emulate. Only for float16 and float32.
         straight_through: Makes the derivative one instead of zero.

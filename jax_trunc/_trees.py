@@ -31,7 +31,7 @@ def cast_tree(
     saturate: bool | None = None,
     key: Array | None = None,
 ) -> Tree:
-    """Applies `cast` to every floating leaf, with independent random bits for each.
+    """Applies `cast` to every floating leaf, with random bits that depend on the leaf's index.
 
     Args:
         tree: Any pytree. A `QuantizedArray`, and any leaf that is not a float, is returned
