@@ -12,7 +12,15 @@ from jax_trunc.lowering.blocks.formats import BLOCK_FORMATS
 
 from . import block_baselines
 from .block_baselines import Shape
-from .harness import Call, Case, Function, make_blocking_call, make_normal_array, run_groups
+from .harness import (
+    Call,
+    Case,
+    Function,
+    make_blocking_call,
+    make_jitted_calls,
+    make_normal_array,
+    run_groups,
+)
 
 SHAPE = (2048, 1024)
 # The other formats differ from one of these only in constants, or have no jax.numpy dtype.
@@ -113,12 +121,29 @@ def list_stochastic_cases() -> Iterator[Case]:
         yield format, make_calls("quantize", format) | {"jax_trunc": call}
 
 
+def list_search_cases() -> Iterator[Case]:
+    """scale_rule="mse" on 2**21 bfloat16 elements, against the default rule and jax.numpy"""
+    x = make_normal_array(SHAPE, "bfloat16")
+    for format, length in (("nvfp4", 16), ("int4", 128), ("uint4", 128), ("mxfp4", 32)):
+        default = functools.partial(jax_trunc.quantize_blocks, format=format, block_shape=length)
+        functions: dict[str, Function] = {
+            "jax_trunc": functools.partial(default, scale_rule="mse"),
+            "default": default,
+        }
+        if format in ("nvfp4", "int4"):
+            functions["jnp"] = functools.partial(
+                block_baselines.search_scales, format=format, block_length=length
+            )
+        yield format, make_jitted_calls(functions, x)
+
+
 if __name__ == "__main__":
     run_groups(
         __doc__,
         {
             "format": list_format_cases,
             "layout": list_layout_cases,
+            "search": list_search_cases,
             "stochastic": list_stochastic_cases,
         },
     )

@@ -203,6 +203,11 @@ def list_block_cases() -> Iterator[Case]:
             block_baselines.fake_quantize, format=format, block_shape=block_shape
         )
         yield Case(f"fake_quantize {name}", fake_quantize, {"jnp": baseline}, [x])
+    for format, block_shape in layouts:
+        search = functools.partial(
+            jax_trunc.quantize_blocks, format=format, block_shape=block_shape, scale_rule="mse"
+        )
+        yield Case(f"search {format} {block_shape}", search, {}, [x])
     yield Case(
         "quantize mxfp4 stochastic",
         _bind_stochastic(jax_trunc.quantize_blocks, format="mxfp4"),

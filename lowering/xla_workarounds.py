@@ -220,17 +220,25 @@ def map_without_padding(
     )
 
 
-def reduce_in_stages(reduce: Kernel, reduce_blocks: Kernel, x: Array, axis: int) -> Array:
+def reduce_in_stages(
+    reduce: Kernel, reduce_blocks: Kernel, x: Array, axis: int, *, is_cheap: bool
+) -> Array:
     """Returns `reduce(x, axis)`. `reduce_blocks(x, length)` reduces blocks along that axis.
 
     XLA:CPU (0.10.2 to 0.12.2) stores the whole input of a long reduction, instead of fusing it.
     And it takes up to ten times as long over adjacent elements as across the lanes of a vector.
+    For a short axis that holds only if `x` is cheap to compute; otherwise the reverse does.
     """
     length, is_innermost = x.shape[axis], axis == x.ndim - 1
     if jax.export.is_symbolic_dim(length):
         return reduce(x, axis)
     vector_count, rest = divmod(length, _LANE_COUNT)
-    if is_innermost and not rest and 1 < vector_count <= _MAX_FUSED_REDUCTION_LENGTH:
+    min_length = _LANE_COUNT if is_cheap else _MAX_FUSED_REDUCTION_LENGTH
+    if (
+        is_innermost
+        and not rest
+        and min_length < length <= _LANE_COUNT * _MAX_FUSED_REDUCTION_LENGTH
+    ):
         return reduce(reduce(x.reshape(*x.shape[:-1], vector_count, _LANE_COUNT), axis), axis)
     if length <= _MAX_FUSED_REDUCTION_LENGTH:
         return reduce(x, axis)
@@ -246,7 +254,7 @@ def unfuse_producers(kernel: Callable[[Operands], Results], operands: Operands) 
     through an optimisation barrier.
     """
     x = jax.tree.leaves(operands)[0]
-    if x.ndim < 2 or jax.export.is_symbolic_dim(x.size) or x.size < _MIN_UNCACHED_SIZE:
+    if jax.export.is_symbolic_dim(x.size) or x.size < _MIN_UNCACHED_SIZE:
         return kernel(operands)
     make_zeros = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(kernel, operands))
     results: Results = lax.cond(

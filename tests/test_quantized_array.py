@@ -103,7 +103,9 @@ def test_unpacked_codes_are_packed(format):
     code_count = 2 ** jax.dtypes.itemsize_bits(CODE_DTYPES[format])
     encodings = np.arange(code_count + 1, dtype="uint8")[::-1] % code_count
     codes = encodings.view(CODE_DTYPES[format])
-    expected = encodings if "fp6" in format else encodings[::2] | np.pad(encodings[1::2], (0, 1)) << 4
+    expected = (
+        encodings if "fp6" in format else encodings[::2] | np.pad(encodings[1::2], (0, 1)) << 4
+    )
     has_jax_dtype = "fp6" not in format or jax.__version_info__ >= (0, 12, 2)
     options = {"block_shape": -1, "zero_points": 3 if format == "uint4" else None}
     for data in (codes, jnp.asarray(codes) if has_jax_dtype else codes):

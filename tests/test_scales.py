@@ -20,7 +20,7 @@ ROW_COUNT = 192  # of each distribution
 
 @functools.cache
 def generate_weights():
-    """Returns normal, heavy-tailed and real rows, then one-signed, sparse and exactly quantised ones."""
+    """Returns normal, heavy-tailed and real rows, then one-signed, sparse and exact ones."""
     rng, shape = np.random.default_rng(0), (ROW_COUNT, 128)
     dense = [
         rng.normal(size=shape),

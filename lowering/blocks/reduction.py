@@ -71,7 +71,9 @@ def reduce_blocks(
             if not backend.is_xla_cpu:
                 return reduce_fully(part, axis + 1)
             shorten = functools.partial(reduce_axis, axis + 1)
-            return reduce_in_stages(reduce_fully, shorten, part, axis + 1)
+            return reduce_in_stages(
+                reduce_fully, shorten, part, axis + 1, is_cheap=reduce is jnp.max
+            )
 
         return map_without_padding(reduce_part, bits.shape[axis], length, axis)
 
