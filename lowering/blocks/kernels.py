@@ -162,9 +162,12 @@ def _prepare_operands(
         candidates = list_candidates(backend, spec, x.shape, block_range, scales)
         scales = search_scales(context, spec, x, block_range, scales, candidates)
     steps = compute_steps(context, scales)
-    if backend.is_xla_cpu:  # any step yields the codes of an all-zero block
+    if backend.is_xla_cpu:
+        steps = steps if spec.format.is_mx else upcast_to_float32(backend, steps)
+        # Any step yields the codes of an all-zero block, and 1 is in the fast range.
         one = get_float_format(E8M0).one_bits if spec.format.is_mx else 1
         steps = select_bits(block_range.amax == 0, jnp.full_like(steps, one), steps)
+        steps = lax.optimization_barrier(steps)  # or the test of that range computes them again
     return scales, Operands(x, steps, scales.zero_points)
 
 
