@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from . import tiling as tiling
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from . import lowering as lowering

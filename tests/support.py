@@ -1,6 +1,8 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -135,3 +137,13 @@ def run_python(code, *args, **options):
     )
     assert process.returncode == 0, process.stderr
     return process.stdout
+
+
+def load_recipes(page_name, *function_names):
+    """Runs the Python examples of a page in docs/: all, or those that define these functions."""
+    page = (Path(__file__).parents[1] / "docs" / page_name).read_text("utf-8")
+    names = {"jax": jax, "jnp": jax.numpy}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if all(f"def {name}(" in example for name in function_names):
+            exec(example, names)
+    return SimpleNamespace(**names)

@@ -1,14 +1,10 @@
 """The recipes in docs/checkpoints.md, on bytes from each library. Most are optional extras."""
 
-import re
-from pathlib import Path
-from types import SimpleNamespace
-
 import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import assert_same_bits, make_random_array
+from support import assert_same_bits, load_recipes, make_random_array
 
 import jax_trunc as jt
 from jax_trunc.testing.torch_interop import to_numpy, to_tensor
@@ -22,9 +18,7 @@ X[0], X[1], X[2] = 0, abs(X[1]), X[2] * 1e-3
 
 @pytest.fixture(scope="module")
 def recipes():
-    page, names = (Path(__file__).parents[1] / "docs/checkpoints.md").read_text("utf-8"), {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    return SimpleNamespace(**names)
+    return load_recipes("checkpoints.md")
 
 
 @pytest.fixture

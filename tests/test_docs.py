@@ -1,6 +1,7 @@
 """Runs the examples in the README and docs/, page by page and in order."""
 
 import doctest
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -55,6 +56,7 @@ def test_examples_print_the_documented_output(page, cli, on_cpu):
         names = run_examples(page, cli)
     if page.name == "block-formats.md":
         check_block_recipes(names["multiply"], names["compute_loss"])
+        check_layer_recipe(names["run_layers"])
     if page.name == "quantize.md":
         check_training_recipes(**names)
         x = np.float32([0, -3, 1e-40, np.inf, np.nan])
@@ -89,6 +91,17 @@ def check_block_recipes(multiply, compute_loss):
         np.testing.assert_allclose(multiply(lhs, rhs, "nvfp4", 16), [[expected]], rtol=1e-6)
         gradient = compute_gradient(np.full((8, 64), value, "float32"))
         assert np.isfinite(gradient).all() == np.isfinite(value)
+
+
+def check_layer_recipe(run_layers):
+    quantize = functools.partial(jax_trunc.quantize_blocks, format="nvfp4")
+    compute_gradient = jax.jit(
+        lambda layers, x: jax.grad(lambda x: run_layers(jax.vmap(quantize)(layers), x).sum())(x)
+    )
+    for value in (0, -3, 1e-10, np.inf):
+        layers = np.float32([np.diag([value] * 32), np.eye(32) * 1e6])
+        gradient = compute_gradient(layers, np.ones(32, "float32"))
+        np.testing.assert_allclose(gradient, np.nan if np.isinf(value) else value * 1e6, 1e-6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

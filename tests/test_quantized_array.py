@@ -1,13 +1,15 @@
 """Indexing a `QuantizedArray`, and constructing one from the arrays that checkpoints hold."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_same_bits, make_random_array
+from support import assert_same_bits, load_recipes, make_random_array
 
 import jax_trunc as jt
-from jax_trunc.testing.block_oracle import CODE_DTYPES
+from jax_trunc.testing.block_oracle import CODE_DTYPES, compute_expected_blocks
 
 SHAPE = (3, 4, 5, 19)
 MASK = make_random_array(SHAPE[:2]) > 0
@@ -96,6 +98,26 @@ def test_gather_from_dequantized_table_stores_no_table(format, on_cpu):
     look_up = jax.jit(lambda table, ids: jt.dequantize_blocks(table)[ids])
     memory = look_up.lower(table, np.zeros(8, "int32")).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 128_000 * 4096 / 4
+
+
+# The other formats store arrays of the same dtypes as one of these.
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxint8", "nvfp4", "float8_e5m2", "uint4"])
+def test_documented_kv_cache_returns_each_token_and_zeros_elsewhere(format):
+    recipes = load_recipes("block-formats.md", "write_token")
+    quantize = functools.partial(jt.quantize_blocks, format=format, block_shape=16)
+    tokens = abs(make_random_array((6, 2, 16)))
+    tokens *= np.float32([1, 4, -1, 0, 1e-39, np.inf])[:, None, None]
+
+    @jax.jit
+    def fill_cache(tokens):
+        def write(position, cache):
+            return recipes.write_token(quantize, cache, position, tokens[position])
+
+        cache = recipes.allocate_cache(quantize, len(tokens) + 1, tokens[0])
+        return jt.dequantize_blocks(jax.lax.fori_loop(0, len(tokens), write, cache))
+
+    expected = [compute_expected_blocks(token, format, (16,)).values for token in tokens]
+    assert_same_bits(fill_cache(tokens), np.stack([*expected, 0 * tokens[0]]))
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e3m2", "int4", "uint4"])
