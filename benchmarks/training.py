@@ -56,7 +56,7 @@ def list_decimal_cases() -> Iterator[Case]:
         "round": {"jax_trunc": lambda x: jax_trunc.round(x, 2), "jnp": lambda x: jnp.round(x, 2)},
     }
     for name, functions in pairs.items():
-        for dtype in ("float32", "bfloat16", "float64"):
+        for dtype in ("float32", "float16", "bfloat16", "float64"):
             x = make_normal_array(SHAPE, dtype)
             with jax.enable_x64(dtype == "float64"):
                 yield (
