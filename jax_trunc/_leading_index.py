@@ -1,6 +1,7 @@
 """Applies a NumPy index to the axes of a `QuantizedArray` that its blocks do not span."""
 
 import functools
+import operator
 from types import EllipsisType
 
 import jax
@@ -37,7 +38,9 @@ def index_leading_axes(arrays: Arrays, index: object, shape: Shape, block_rank: 
 
 def _parse_item(item: object) -> _Item:
     if isinstance(item, slice):
-        return item.start, item.stop, item.step
+        bounds = item.start, item.stop, item.step
+        start, stop, step = (operator.index(b) if isinstance(b, Array) else b for b in bounds)
+        return start, stop, step
     if item is None or item is Ellipsis or isinstance(item, Array):
         return item
     array = np.asarray(item)

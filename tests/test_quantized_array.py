@@ -67,6 +67,7 @@ def test_traced_index_selects_rows_with_their_zero_points():
 def test_iteration_yields_each_layer_with_a_scalar_tensor_scale():
     quantized = make_nvfp4((3,))
     assert [layer.tensor_scale.tolist() for layer in quantized] == quantized.tensor_scale.tolist()
+    assert len(list(quantized[jnp.int32(1) :])) == 2
     with pytest.raises(TypeError, match="dequantize_blocks"):
         iter(jt.QuantizedArray([1], [1], "mxfp4"))
 
