@@ -59,6 +59,25 @@ def test_other_dtypes_roundings_and_shapes_equal_the_oracle(
         assert_matches_oracle(x, format, block_shape, rounding=rounding)
 
 
+@pytest.mark.parametrize(
+    ("format", "block_shape", "shape"),
+    [
+        ("mxfp4", (32,), (4096 + 109,)),  # an odd length is peeled
+        ("uint4", (32, 1, 1), (5, 40, 3, 3)),  # the window's axes are merged
+        ("mxfp8_e4m3", (32,), (2**12, 64)),  # a large operand is stored
+    ],
+)
+def test_layouts_with_their_own_loops_equal_the_oracle(mock_cpu_count, format, block_shape, shape):
+    options = {"format": format, "block_shape": block_shape}
+    apply = jax.jit(
+        lambda x: (jt.quantize_blocks(x, **options), jt.fake_quantize_blocks(x, **options))
+    )
+    # The first takes the fast kernel, and the second the exact one.
+    for x in make_random_array(shape), np.resize(generate_block_inputs(np.dtype("f4")), shape):
+        expected = jax.tree.leaves(compute_expected_blocks(x, **options))
+        jax.tree.map(assert_same_bits, jax.tree.leaves(apply(x)), expected)
+
+
 @functools.cache
 def list_16_bit_magnitudes():
     with np.errstate(invalid="ignore"):
