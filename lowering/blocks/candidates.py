@@ -53,11 +53,11 @@ def list_candidates(
     # Codes of 8 bits clip by as many codes as those of 4 bits, not by the same fraction.
     code_count, span = (fmt.max_code, 15) if fmt.has_zero_points else (fmt.max_code + 1, 8)
     exponents = np.arange(-3, (13 if span == 8 else 10) + 8 * is_long)
-    ratios = np.float32(code_count / (code_count + span * (_CLIPPING_RATIO**exponents - 1)))
+    ratios = code_count / (code_count + span * (_CLIPPING_RATIO**exponents - 1))
     rule = ScaleRule.AMAX if fmt.has_zero_points else ScaleRule.SIGNED_MAX
     full_range = compute_float_scales(backend, fmt, rule, block_range)
 
     def get_clipping_scales(index: Array) -> Array:
-        return round_scales(backend, spec, full_range * jnp.asarray(ratios, FLOAT32)[index])
+        return round_scales(backend, spec, full_range * jnp.asarray(ratios.astype(FLOAT32))[index])
 
     return Candidates(len(ratios), get_clipping_scales)
