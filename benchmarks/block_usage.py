@@ -72,13 +72,16 @@ def list_compile_cases() -> Iterator[Case]:
         x = jax.ShapeDtypeStruct((next(sizes),) * 2, "bfloat16")
         jax.jit(jax.grad(compute_loss)).lower([x] * 24, x).compile()
 
-    def use_jnp(x: Array, format: str, block_shape: tuple[int]) -> Array:
+    def fake_quantize_with_jnp(x: Array, format: str, block_shape: tuple[int]) -> Array:
         return x + jax.lax.stop_gradient(block_baselines.fake_quantize(x, format, block_shape) - x)
 
     for format, length in BLOCK_LENGTHS.items():
         bound = {
             name: functools.partial(fn, format=format, block_shape=(length,))
-            for name, fn in (("jax_trunc", jax_trunc.fake_quantize_blocks), ("jnp", use_jnp))
+            for name, fn in (
+                ("jax_trunc", jax_trunc.fake_quantize_blocks),
+                ("jnp", fake_quantize_with_jnp),
+            )
         }
         yield format, {name: functools.partial(compile_gradient, fn) for name, fn in bound.items()}
 

@@ -178,9 +178,9 @@ def _quantize_blocks(
     format: str, spec: BlockSpec, x: Array, tensor_scale: Array | None, key: Array | None
 ) -> QuantizedArray:
     results = _bind_quantization(quantize_blocks_p, spec, x, tensor_scale, key)
-    arrays = dict(zip(spec.format.array_names, results, strict=False))
-    if tensor_scale is not None:
-        arrays["tensor_scale"], _ = replace_invalid_tensor_scale(tensor_scale)
+    # The primitive does not return a tensor_scale that is its operand.
+    given = [] if tensor_scale is None else [replace_invalid_tensor_scale(tensor_scale)[0]]
+    arrays = dict(zip(spec.format.array_names, [*results, *given], strict=True))
     return QuantizedArray(
         **arrays, format=format, block_shape=spec.block_shape, shape=x.shape, dtype=x.dtype
     )

@@ -29,8 +29,8 @@ def convert_data(fmt: BlockFormat, value: ArrayLike) -> Array:
         # NumPy stores each code in a byte, and JAX may lack arrays of its dtype.
         packed: Array = _pack(data if isinstance(data, Array) else data.view(_UINT8), fmt)
         return packed
-    if data.dtype == _UINT8 or data.dtype == np.int8:
-        data = data if is_integer(fmt.code_dtype) else data.view(fmt.data_dtype)
+    if data.dtype in (_UINT8, np.int8) and not is_integer(fmt.code_dtype):
+        data = data.view(fmt.data_dtype)
     if data.dtype != fmt.data_dtype and is_integer(data.dtype):
         hint = ", and for compressed-tensors' int4 also format 'uint4' and zero_points=8"
         raise TypeError(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .lowering.blocks.formats import Shape
+from .lowering.blocks.scales import align_tensor_scale
 from .lowering.xla_workarounds import from_storage_dtype, to_storage_dtype
 
 # A slice is a tuple here, since it is not hashable before Python 3.12. A mask must be concrete.
@@ -77,8 +78,11 @@ def _check_items(items: list[_Item], shape: Shape, block_rank: int) -> int:
             if item.shape != dims:
                 raise IndexError(f"a mask for axis {start} needs shape {dims}, got {item.shape}")
         elif isinstance(item, np.ndarray) and not jax.export.is_symbolic_dim(dims[0]):
-            for value in item[(item < -dims[0]) | (item >= dims[0])][:1]:
-                raise IndexError(f"index {value} is out of range for axis {start} of shape {shape}")
+            invalid = item[(item < -dims[0]) | (item >= dims[0])]
+            if invalid.size:
+                raise IndexError(
+                    f"index {invalid[0]} is out of range for axis {start} of shape {shape}"
+                )
     return indexed_rank
 
 
@@ -101,7 +105,7 @@ def _gather(
     if tensor_scale is not None and tensor_scale.ndim:
         rank = max(tensor_scale.ndim, indexed_rank)
         unit_dims = (1,) * (data.ndim - rank)  # so that the same index applies
-        aligned = lax.expand_dims(tensor_scale, range(tensor_scale.ndim, data.ndim))
+        aligned = align_tensor_scale(tensor_scale, scales)
         tensor_scale = gather(jnp.broadcast_to(aligned, data.shape[:rank] + unit_dims))
         tensor_scale = lax.squeeze(tensor_scale, range(-len(unit_dims), 0))
     return gather(data), gather(scales), jax.tree.map(gather, zero_points), tensor_scale

@@ -263,7 +263,7 @@ def unfuse_producers(kernel: Callable[[Operands], Results], operands: Operands) 
     return results
 
 
-def is_one_long_row(x: Array) -> bool:
+def is_odd_length_row(x: Array) -> bool:
     """Whether threads would share the last axis, which is scalar if its length is odd."""
     return x.size == x.shape[-1] and _has_uneven_thread_partition(x)
 

@@ -31,17 +31,18 @@ def list_candidates(
     )
     if fmt.is_mx:
         floor = compute_mx_scales(fmt, ScaleRule.FLOOR, block_range.amax).astype(jnp.int32)
-        other = 2 * floor + 1 - default.scales.astype(jnp.int32)  # of that exponent and the next
+        # The default exponent is `floor` or `floor + 1`, and this is the other of the two.
+        alternative = 2 * floor + 1 - default.scales.astype(jnp.int32)
 
         def get_exponents(index: Array) -> Array:
-            exponents = jnp.where(index == 0, other, floor - index)
+            exponents = jnp.where(index == 0, alternative, floor - index)
             return jnp.clip(exponents, 0, get_float_format(fmt.scale_dtype).max_finite_bits).astype(
                 jnp.uint8
             )
 
         return Candidates(2 if is_long else 1, get_exponents)
     if fmt.has_tensor_scale:
-        # Scales that are seven encodings higher repeat these, with every code halved.
+        # An offset of 7 or more doubles a scale that is already tried, and only halves its codes.
         offsets = np.array([*range(-8 if is_long else -2, 0), *range(1, 7)], np.int32)
 
         def get_neighbours(index: Array) -> Array:
@@ -52,7 +53,7 @@ def list_candidates(
         return Candidates(len(offsets), get_neighbours)
     # Codes of 8 bits clip by as many codes as those of 4 bits, not by the same fraction.
     code_count, span = (fmt.max_code, 15) if fmt.has_zero_points else (fmt.max_code + 1, 8)
-    exponents = np.arange(-3, (13 if span == 8 else 10) + 8 * is_long)
+    exponents = np.arange(-3, (10 if fmt.has_zero_points else 13) + 8 * is_long)
     ratios = code_count / (code_count + span * (_CLIPPING_RATIO**exponents - 1))
     rule = ScaleRule.AMAX if fmt.has_zero_points else ScaleRule.SIGNED_MAX
     full_range = compute_float_scales(backend, fmt, rule, block_range)

@@ -40,16 +40,22 @@ def round_scales(backend: Backend, spec: BlockSpec, scales: Array) -> Array:
     if dtype == scales.dtype:
         return scales
     fmt = get_float_format(dtype)
-    # Rounding a magnitude down would clip the peak, and bias stochastic rounding.
-    mode = RoundingMode.CEIL if spec.rounding is RoundingMode.STOCHASTIC else RoundingMode.ROUND
     min_bits = _FLOAT32.encode_scalar(fmt.min_subnormal)
     magnitude = from_bits(jnp.maximum(get_magnitude_bits(scales), min_bits), FLOAT32)
-    scale_spec = FloatSpec.from_dtype(dtype, mode, saturate=False)
-    bits = to_bits(cast_to_float(backend, scale_spec, get_rules(backend)[mode], magnitude))
+    bits = to_bits(cast_to_scale_dtype(backend, spec, magnitude, saturate=False))
     bits = jnp.where(to_bits(scales) < 0, bits | fmt.sign_mask, bits)
     return from_bits(
         jnp.where(bits & ~fmt.sign_mask > fmt.max_finite_bits, fmt.nan_bits, bits), dtype
     )
+
+
+def cast_to_scale_dtype(
+    backend: Backend, spec: BlockSpec, magnitude: Array, *, saturate: bool
+) -> Array:
+    # Rounding a magnitude down would clip the peak, and bias stochastic rounding.
+    mode = RoundingMode.CEIL if spec.rounding is RoundingMode.STOCHASTIC else RoundingMode.ROUND
+    scale_spec = FloatSpec.from_dtype(spec.format.scale_dtype, mode, saturate=saturate)
+    return cast_to_float(backend, scale_spec, get_rules(backend)[mode], magnitude)
 
 
 def compute_zero_points(

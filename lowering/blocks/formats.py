@@ -217,8 +217,8 @@ def _parse_scale_rule(format: str, mode: RoundingMode, name: str | None) -> Scal
 
 
 def _parse_scale_dtype(format: str, requested: DTypeLike) -> np.dtype:
-    if (own_dtype := BLOCK_FORMATS[format].scale_dtype) != FLOAT32:
-        raise ValueError(f"format {format!r} has {own_dtype} scales; omit scale_dtype")
+    if (format_dtype := BLOCK_FORMATS[format].scale_dtype) != FLOAT32:
+        raise ValueError(f"format {format!r} has {format_dtype} scales; omit scale_dtype")
     for dtype in FLOAT_SCALE_DTYPES:
         if requested in (dtype.name, dtype.type):
             return dtype

@@ -26,7 +26,7 @@ from ..rounding.stochastic import generate_random_bits
 from ..specs import FloatSpec
 from ..xla_workarounds import (
     from_storage_dtype,
-    is_one_long_row,
+    is_odd_length_row,
     map_without_padding,
     select_bits,
     to_storage_dtype,
@@ -60,7 +60,7 @@ def _store_inputs(
     @functools.wraps(kernel)
     def run_kernel(context: CallContext, spec: BlockSpec, inputs: Inputs) -> Results:
         bound = functools.partial(kernel, context, spec)
-        return unfuse_producers(bound, inputs) if _is_whole_on_cpu(context) else bound(inputs)
+        return unfuse_producers(bound, inputs) if _is_unsharded_on_cpu(context) else bound(inputs)
 
     return run_kernel
 
@@ -87,9 +87,9 @@ def quantize_blocks(
             )
         return codes
 
-    pair_length = 1 if is_merged else 8 // fmt.bit_width
+    codes_per_byte = 1 if is_merged else 8 // fmt.bit_width
     data = _map_blocks(
-        context, merged_spec, encode, operands, inputs.key_data, FLOAT32, pair_length
+        context, merged_spec, encode, operands, inputs.key_data, FLOAT32, codes_per_byte
     )
     if is_merged:  # the bytes are packed along the original last axis
         data = data.reshape(shape)
@@ -126,14 +126,14 @@ def dequantize_blocks(
         return kernels.dequantize(context, operands, spec=code_spec, dtype=dtype)
 
     context = _make_block_context(context, spec, shape)._replace(stores_step_terms=False)
-    if not _is_whole_on_cpu(context):
+    if not _is_unsharded_on_cpu(context):
         return decode(context)
     fast_context = _assume_fast_steps(context)
     is_fast = _are_steps_fast(context, spec, compute_steps(fast_context, scales), dtype)
     return select_bits(is_fast, decode(fast_context), decode(context))
 
 
-def _is_whole_on_cpu(context: CallContext) -> bool:
+def _is_unsharded_on_cpu(context: CallContext) -> bool:
     """The fast path and the CPU's workarounds would need collectives for a sharded array."""
     return context.backend.is_xla_cpu and not context.is_sharded
 
@@ -143,7 +143,7 @@ def _merge_trailing_axes(
 ) -> tuple[BlockSpec, Inputs]:
     """Merges the axes after the blocks, such as a convolution's window, into one longer loop."""
     count = len(list(itertools.takewhile(lambda length: length == 1, spec.block_shape[::-1])))
-    if count < 2 or not _is_whole_on_cpu(context):
+    if count < 2 or not _is_unsharded_on_cpu(context):
         return spec, inputs
     shape = (*inputs.x.shape[:-count], math.prod(inputs.x.shape[-count:]))
     return spec._replace(block_shape=spec.block_shape[: 1 - count]), inputs._replace(
@@ -160,7 +160,9 @@ def _prepare_operands(
     scales = compute_scales(backend, spec, block_range, inputs.tensor_scale)
     if spec.scale_rule is ScaleRule.MSE:
         candidates = list_candidates(backend, spec, x.shape, block_range, scales)
-        scales = search_scales(context, spec, x, block_range, scales, candidates)
+        scales = search_scales(
+            _assume_fast_steps(context), spec, x, block_range, scales, candidates
+        )
     steps = compute_steps(context, scales)
     if backend.is_xla_cpu:
         steps = steps if spec.format.is_mx else upcast_to_float32(backend, steps)
@@ -210,12 +212,12 @@ def _map_blocks(
     product_dtype: np.dtype,
     column_multiple: int = 1,
 ) -> Array:
-    """Runs an elementwise kernel, separately on the columns past a whole `column_multiple`."""
+    """Runs an elementwise kernel, separately on the remainder modulo `column_multiple`."""
     x, steps = operands.x, operands.step
     assert steps is not None
     context = _make_block_context(context, spec, x.shape)
     lengths = spec.get_block_lengths(x.shape)
-    if _is_whole_on_cpu(context) and is_one_long_row(x):
+    if _is_unsharded_on_cpu(context) and is_odd_length_row(x):
         column_multiple = 2 * lengths[-1] if 2 * lengths[-1] < x.size else 2
 
     def run_kernel(context: CallContext, start: int, stop: int) -> Array:
@@ -233,15 +235,23 @@ def _map_blocks(
             context._replace(expand=expand), operands._replace(x=columns, random_bits=bits)
         )
 
-    def map_columns(start: int, stop: int) -> Array:
-        if not _is_whole_on_cpu(context):
-            size = math.prod(lengths)
-            is_small = not jax.export.is_symbolic_dim(size) and size < _MIN_HOISTING_BLOCK_SIZE
-            return run_kernel(context._replace(stores_step_terms=not is_small), start, stop)
-        # The exact kernel is rarely needed here, and compiles faster as one loop.
-        contexts = _assume_fast_steps(context), context._replace(stores_step_terms=False)
+    def map_columns(run_columns: Callable[[int, int], Array]) -> Array:
+        return map_without_padding(run_columns, x.shape[-1], column_multiple, x.ndim - 1)
+
+    if not _is_unsharded_on_cpu(context):
+        size = math.prod(lengths)
+        is_small = not jax.export.is_symbolic_dim(size) and size < _MIN_HOISTING_BLOCK_SIZE
+        return map_columns(
+            functools.partial(run_kernel, context._replace(stores_step_terms=not is_small))
+        )
+    is_fast = _are_steps_fast(context, spec, steps, product_dtype)
+    # The exact kernel is rarely needed here, and compiles faster as one loop.
+    contexts = _assume_fast_steps(context), context._replace(stores_step_terms=False)
+
+    def run_fast_or_exact(start: int, stop: int) -> Array:
+        """Each part has its own conditional: fused into the concatenation, it would be scalar."""
         branches = (functools.partial(run_kernel, each, start, stop) for each in contexts)
-        result: Array = lax.cond(_are_steps_fast(context, spec, steps, product_dtype), *branches)
+        result: Array = lax.cond(is_fast, *branches)
         return result
 
-    return map_without_padding(map_columns, x.shape[-1], column_multiple, x.ndim - 1)
+    return map_columns(run_fast_or_exact)

@@ -16,12 +16,11 @@ from ..formats.bits import from_bits, to_bits
 from ..formats.dtypes import E8M0, FLOAT32
 from ..formats.float_format import get_float_format
 from ..quantization import kernels
-from ..quantization.cast import cast_to_float
 from ..quantization.division import divide
 from ..quantization.operands import Operands
-from ..rounding.rules import get_rules
 from ..specs import FloatSpec
 from .float_scales import (
+    cast_to_scale_dtype,
     compute_float_scales,
     compute_zero_points,
     divide_magnitude,
@@ -66,7 +65,7 @@ def compute_steps(context: CallContext, scales: BlockScales) -> Array:
     """Returns each block's scale, times the tensor scale if there is one."""
     if scales.tensor_scale is None:
         return scales.scales
-    operands = Operands(scales.scales, _align_tensor_scale(scales.tensor_scale, scales.scales))
+    operands = Operands(scales.scales, align_tensor_scale(scales.tensor_scale, scales.scales))
     spec = FloatSpec.from_dtype(scales.scales.dtype, RoundingMode.ROUND, saturate=True)
     context = CallContext(
         context.backend,
@@ -115,20 +114,15 @@ def _compute_two_level_scales(
         tensor_scale = divide_magnitude(backend, tensor_amax, max_code * max_scale)
     else:
         tensor_scale, is_valid = replace_invalid_tensor_scale(tensor_scale)
-        amax = jnp.where(_align_tensor_scale(is_valid, amax) | (amax == 0), amax, _FLOAT32.nan_bits)
+        amax = jnp.where(align_tensor_scale(is_valid, amax) | (amax == 0), amax, _FLOAT32.nan_bits)
     is_subnormal = amax < _FLOAT32.encode_scalar(max_code * _FLOAT32.min_normal)
     normal = to_bits(divide_magnitude(backend, amax, max_code))
     step = from_bits(jnp.where(is_subnormal, _divide_to_subnormal(amax, max_code), normal), FLOAT32)
     ratio = divide(
-        CallContext(backend, stores_step_terms=False), step, _align_tensor_scale(tensor_scale, step)
+        CallContext(backend, stores_step_terms=False), step, align_tensor_scale(tensor_scale, step)
     )
     ratio = jnp.where(ratio < fmt.min_subnormal, fmt.min_subnormal, ratio)
-    # Rounding the scale down would clip amax, and bias stochastic rounding.
-    mode = RoundingMode.CEIL if spec.rounding is RoundingMode.STOCHASTIC else RoundingMode.ROUND
-    scale_spec = FloatSpec.from_dtype(spec.format.scale_dtype, mode, saturate=True)
-    return BlockScales(
-        cast_to_float(backend, scale_spec, get_rules(backend)[mode], ratio), None, tensor_scale
-    )
+    return BlockScales(cast_to_scale_dtype(backend, spec, ratio, saturate=True), None, tensor_scale)
 
 
 def _divide_to_subnormal(bits: Array, divisor: int) -> Array:
@@ -139,6 +133,6 @@ def _divide_to_subnormal(bits: Array, divisor: int) -> Array:
     return lax.div(ulp_count + (divisor // 2 - 1) + is_odd, jnp.int32(divisor))
 
 
-def _align_tensor_scale(tensor_scale: Array, scales: Array) -> Array:
+def align_tensor_scale(tensor_scale: Array, scales: Array) -> Array:
     """Its axes are the leading ones of `scales`."""
     return lax.expand_dims(tensor_scale, range(tensor_scale.ndim, scales.ndim))

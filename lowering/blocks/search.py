@@ -54,11 +54,12 @@ def search_scales(
     default: BlockScales,
     candidates: Candidates,
 ) -> BlockScales:
-    """Replaces a `default` scale only where a candidate is better beyond any rounding error."""
+    """Replaces a `default` scale only where a candidate is better beyond any rounding error.
+
+    `context` may assume fast steps, since a candidate with an extreme one is never selected.
+    """
     fmt, lengths = spec.format, spec.get_block_lengths(x.shape)
-    context = context._replace(
-        may_flush=False, may_overflow=False, may_have_nan=False, stores_step_terms=False
-    )
+    context = context._replace(stores_step_terms=False)
     block_size = jnp.asarray(math.prod(lengths), jnp.int32)
     clip_exponent = (
         _MAX_INTEGER_CLIP_EXPONENT if is_integer(fmt.code_dtype) else _MAX_FLOAT_CLIP_EXPONENT
@@ -67,7 +68,7 @@ def search_scales(
     ulp_exponent = math.frexp(max_code)[1] - 1 - fmt.mantissa_bits
     magic_bits = _compute_magic_bits(2 * (ulp_exponent + clip_exponent), block_size)
 
-    def get_steps(scales: Array) -> tuple[Array, Array]:
+    def compute_steps_and_reciprocals(scales: Array) -> tuple[Array, Array]:
         steps = compute_steps(context, default._replace(scales=scales))
         encoded = context._replace(has_encoded_steps=fmt.is_mx)
         steps = kernels.convert_step(encoded, steps, FLOAT32) * code_unit
@@ -91,17 +92,17 @@ def search_scales(
         zero = 0 if default.zero_points is None else default.zero_points.astype(FLOAT32)
         limits = limit - zero, limit - (max_code - zero if fmt.has_zero_points else 0)
         ends = (from_bits(end, FLOAT32) * jnp.abs(reciprocals) for end in block_range[:2])
-        is_near = jnp.logical_and(*map(jnp.less_equal, ends, limits))
-        return is_near & (jnp.abs(steps) >= _MIN_STEP) & (jnp.abs(steps) <= _MAX_STEP)
+        is_within_limits = jnp.logical_and(*map(jnp.less_equal, ends, limits))
+        return is_within_limits & (jnp.abs(steps) >= _MIN_STEP) & (jnp.abs(steps) <= _MAX_STEP)
 
-    _, default_reciprocals = get_steps(default.scales)
+    _, default_reciprocals = compute_steps_and_reciprocals(default.scales)
 
     def try_candidate(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         is_default = index < 0
         scales = select_bits(
             is_default, default.scales, candidates.get_scales(jnp.maximum(index, 0))
         )
-        steps, reciprocals = get_steps(scales)
+        steps, reciprocals = compute_steps_and_reciprocals(scales)
         # Each element's term is within one unit, so these are a lower and an upper bound.
         bound = sum_squared_errors(index, reciprocals) + jnp.where(
             is_default, -block_size, block_size
